@@ -1,0 +1,26 @@
+"""The `auth_context` that every tool call carries."""
+
+from pydantic import Field
+
+from gateway_client.contract.fields import Count, Identifier, KeyPrefix, RequestModel
+
+ADMIN_TOKEN_HEADER = "X-Admin-Token"
+
+
+class ObjectScope(RequestModel):
+    read: list[str] = Field(default_factory=list)
+    """The object keys that this call may take as inputs."""
+    write_prefixes: list[KeyPrefix] = Field(default_factory=list)
+    """The prefixes in which this call's `artifact_prefix` may lie."""
+
+
+class AuthContext(RequestModel):
+    user_id: Identifier
+    thread_id: Identifier
+    issued_at: Count
+    """Unix seconds."""
+    nonce: Identifier
+    """Used once for each user."""
+    token: str = Field(pattern=r"^[0-9a-f]{64}$")
+    """HMAC-SHA256 of the request."""
+    object_scope: ObjectScope = Field(default_factory=ObjectScope)

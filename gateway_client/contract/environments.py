@@ -1,0 +1,201 @@
+"""Creating, inspecting and destroying environments."""
+
+from datetime import datetime
+from enum import StrEnum
+from itertools import pairwise
+from typing import Annotated, Literal, Self
+
+from pydantic import Field, JsonValue, field_validator, model_validator
+
+from gateway_client.contract import paths
+from gateway_client.contract.fields import (
+    Count,
+    EnvironmentRequest,
+    Identifier,
+    KeyPrefix,
+    MountPath,
+    ObjectKey,
+    OutputPath,
+    RequestModel,
+    ResponseModel,
+    Sha256,
+    Variables,
+)
+
+MAX_INPUT_OBJECTS = 10_000
+OutputPaths = Annotated[list[OutputPath], Field(max_length=1000)]
+BackendPolicy = Literal["auto", "local", "kubernetes"]
+
+
+class State(StrEnum):
+    WARMING = "WARMING"
+    WARM_IDLE = "WARM_IDLE"
+    WARM_BINDING = "WARM_BINDING"
+    CREATING = "CREATING"
+    RUNNING = "RUNNING"
+    STOPPING = "STOPPING"
+    STOPPING_FAILED = "STOPPING_FAILED"
+    STOPPED = "STOPPED"
+    ORPHAN = "ORPHAN"
+    FAILED = "FAILED"
+
+
+class InputObject(RequestModel):
+    object_key: ObjectKey
+    sha256: Sha256
+    size_bytes: Count
+    mount_path: MountPath
+    file_id: Identifier | None = None
+    """The Gateway's id for the file. It comes back with an edit or a deletion."""
+    read_only: bool = False
+    """Always true under /threads and /skills."""
+    executable: bool = False
+
+    @model_validator(mode="after")
+    def _follow_read_only_root(self) -> Self:
+        if paths.is_within(self.mount_path, paths.READ_ONLY_ROOTS):
+            if not self.read_only and "read_only" in self.model_fields_set:
+                raise ValueError(f"read_only cannot be false for {self.mount_path}")
+            self.read_only = True
+        return self
+
+
+class CreateEnvironmentRequest(RequestModel):
+    resource_class: Identifier = "small"
+    backend_policy: BackendPolicy = "auto"
+    image_ref: Identifier | None = None
+    """A name in the operator's list of allowed images."""
+    input_objects: list[InputObject] = Field(default_factory=list, max_length=MAX_INPUT_OBJECTS)
+    artifact_prefix: KeyPrefix | None = None
+    """Where artifacts are stored. It must lie in `object_scope.write_prefixes`."""
+    default_output_paths: OutputPaths = Field(default_factory=list)
+    """What to collect when a destroy names nothing. Empty means /workspace and /__global__."""
+    max_runtime_seconds: Annotated[Count, Field(ge=1)] | None = None
+    """Lowered to the operator's ceiling."""
+    budget_snapshot: dict[str, JsonValue] | None = None
+    """Returned with the usage record. The service reads only `plan`."""
+    env: Variables = Field(default_factory=dict)
+    """Variables for every command."""
+    idempotency_key: Identifier | None = None
+    """Sending the same request with the same key gives the same environment."""
+
+    @field_validator("input_objects")
+    @classmethod
+    def _refuse_overlaps(cls, inputs: list[InputObject]) -> list[InputObject]:
+        files: set[str] = set()
+        for item in inputs:
+            if item.mount_path in files:
+                raise ValueError(f"two inputs have the mount_path {item.mount_path}")
+            files.add(item.mount_path)
+        # With this key a path sorts directly before everything below it.
+        ordered = sorted(files, key=lambda path: path.replace("/", "\0"))
+        for outer, inner in pairwise(ordered):
+            if inner.startswith(outer + "/"):
+                raise ValueError(f"mount_path {outer} is a file, and also the folder of {inner}")
+        return inputs
+
+    @field_validator("budget_snapshot")
+    @classmethod
+    def _plan_is_text(cls, snapshot: dict[str, JsonValue] | None) -> dict[str, JsonValue] | None:
+        if snapshot and not isinstance(snapshot.get("plan"), str | None):
+            raise ValueError("plan must be a string")
+        return snapshot
+
+
+class CreateEnvironmentResponse(ResponseModel):
+    environment_id: str
+    status: str
+    """`running`, or the present state in lower case when an old idempotency key is repeated."""
+    backend_type: str
+    resource_ref: str | None
+    from_warm_pool: bool
+    artifact_prefix: str
+    max_runtime_seconds: int
+
+
+class EnvironmentStatus(ResponseModel):
+    environment_id: str
+    state: State
+    user_id: str | None
+    thread_id: str | None
+    backend_type: str
+    resource_class: str
+    from_warm_pool: bool
+    runtime_seconds: float
+    """The billable time so far. It stops growing when user code is stopped."""
+    max_runtime_seconds: int | None
+    command_count: int
+    created_at: datetime
+    last_active_at: datetime
+    stop_reason: str | None
+    """`destroyed`, `deadline` or `lost`."""
+    artifact_upload_error: str | None
+
+
+class ListEnvironmentsRequest(RequestModel):
+    include_finished: bool = False
+    """Also list the stopped and failed ones. At most the newest 1,000 are given."""
+
+
+class ListEnvironmentsResponse(ResponseModel):
+    environments: list[EnvironmentStatus]
+
+
+class DestroyOptions(RequestModel):
+    persist_outputs: bool = True
+    output_paths: OutputPaths = Field(default_factory=list)
+    """Files and folders to collect. Empty means the environment's defaults."""
+    allow_partial: bool = False
+    """Go on without the files that are past a limit or cannot be read."""
+    force_destroy: bool = False
+    """Delete the workspace even if its outputs cannot be stored."""
+
+
+class DestroyEnvironmentRequest(DestroyOptions, EnvironmentRequest):
+    pass
+
+
+class Artifact(ResponseModel):
+    artifact_id: str
+    object_key: str
+    sha256: str
+    size_bytes: int
+    logical_path: str
+    file_id: str | None = None
+    """The input's id, when this is an edited input."""
+
+
+class SkippedArtifact(ResponseModel):
+    logical_path: str
+    reason: str
+
+
+class OutputManifest(ResponseModel):
+    artifacts: list[Artifact] = Field(default_factory=list)
+    """New files and edited inputs."""
+    deleted_paths: list[str] = Field(default_factory=list)
+    """Inputs that are gone."""
+    deleted_file_ids: list[str | None] = Field(default_factory=list)
+    """The `file_id` of each of `deleted_paths`, in the same order."""
+    skipped_artifacts: list[SkippedArtifact] = Field(default_factory=list)
+    """What was not collected, and why. At most 1,000 are named, lost results first."""
+    skipped_count: int = 0
+    artifacts_partial: bool = False
+    """Some results were left behind."""
+
+
+class Usage(ResponseModel):
+    environment_id: str
+    runtime_seconds: float
+    command_count: int
+    resource_class: str
+    usage_estimated: bool
+
+
+class DestroyEnvironmentResponse(OutputManifest):
+    destroyed: str
+    environment_id: str
+    state: State
+    usage: Usage
+    artifacts_lost: bool
+    """Results were given up by `force_destroy`, or vanished with the sandbox."""

@@ -1,0 +1,220 @@
+"""One error tree for the service, the sandbox agent and the client.
+
+A class's name is its `code` on the wire and its `status` the HTTP status, so the client raises
+the very class that the service did.
+"""
+
+from __future__ import annotations
+
+
+class ExecServiceError(Exception):
+    """The root of the tree, and what a client raises for a code that it does not know."""
+
+    status = 500
+
+    def __init__(
+        self,
+        message: str,
+        *,
+        request_id: str | None = None,
+        environment_id: str | None = None,
+        state: str | None = None,
+    ) -> None:
+        super().__init__(message)
+        self.message = message
+        # A subclass defined elsewhere is a detail of one side, and goes by its parent's code.
+        self.code = next(c.__name__ for c in type(self).__mro__ if c.__module__ == __name__)
+        self.request_id = request_id
+        self.environment_id = environment_id
+        self.state = state
+
+
+class InvalidRequest(ExecServiceError):
+    """A field is missing, unknown or wrong."""
+
+    status = 400
+
+
+class InvalidPath(InvalidRequest):
+    """A path breaks the path rules, or leads outside the folders that tools may use."""
+
+
+class WrongFileType(InvalidRequest):
+    """A file was expected and something else found, or the reverse."""
+
+
+class NotText(InvalidRequest):
+    """The file is not UTF-8 text."""
+
+
+class EditMismatch(InvalidRequest):
+    """`old_string` is absent, or is there several times without `replace_all`."""
+
+
+class ChecksumMismatch(InvalidRequest):
+    """Content does not have the SHA-256 that came with it."""
+
+
+class SearchAborted(InvalidRequest):
+    """A search ran out of time or memory."""
+
+
+class AuthenticationFailed(ExecServiceError):
+    """The signature, time, nonce or admin token is wrong."""
+
+    status = 401
+
+
+class Forbidden(ExecServiceError):
+    """The caller is known, and may not do this."""
+
+    status = 403
+
+
+class NotOwner(Forbidden):
+    """The environment belongs to another user."""
+
+
+class OutsideObjectScope(Forbidden):
+    """An object key or prefix is not covered by the signed `object_scope`."""
+
+
+class PlanNotAllowed(Forbidden):
+    """The resource class is not open to the user's plan."""
+
+
+class ReadOnlyPath(Forbidden):
+    """The path is in a read-only mount."""
+
+
+class PermissionDenied(Forbidden):
+    """The file's mode bits forbid it."""
+
+
+class NotFound(ExecServiceError):
+    """No such route."""
+
+    status = 404
+
+
+class EnvironmentNotFound(NotFound):
+    """No such environment."""
+
+
+class FileNotFound(NotFound):
+    """No such file or folder in the environment."""
+
+
+class MethodNotAllowed(ExecServiceError):
+    """The route does not take this HTTP method."""
+
+    status = 405
+
+
+class RequestTimeout(ExecServiceError):
+    """The request's body did not arrive in time."""
+
+    status = 408
+
+
+class Conflict(ExecServiceError):
+    """The request is sound, but does not fit the present state."""
+
+    status = 409
+
+
+class EnvironmentNotRunning(Conflict):
+    """The environment is stopping, has stopped or never started."""
+
+
+class InputObjectMissing(Conflict):
+    """An input is not in the object store."""
+
+
+class InputObjectCorrupt(Conflict):
+    """An input's size or SHA-256 is not the declared one."""
+
+
+class IdempotencyKeyReused(Conflict):
+    """The key was already used for a different request."""
+
+
+class SandboxRestarted(Conflict):
+    """The sandbox died and was started again. Its files are kept and its processes are lost."""
+
+
+class OutcomeUnknown(Conflict):
+    """A call with this key was started, and its result is no longer held. It is not run again."""
+
+
+class PayloadTooLarge(ExecServiceError):
+    """The body, or one field of it, is past a limit."""
+
+    status = 413
+
+
+class FileTooLarge(PayloadTooLarge):
+    """The file is past this tool's limit."""
+
+
+class TooManyEnvironments(ExecServiceError):
+    """The user holds as many environments as they may."""
+
+    status = 429
+
+
+class ProcessLimitReached(ExecServiceError):
+    """Running commands use up the environment's processes."""
+
+    status = 429
+
+
+class InternalError(ExecServiceError):
+    """A fault in the service. Its log has the details under the request id."""
+
+
+class ArtifactUploadFailed(ExecServiceError):
+    """Outputs could not be stored. The workspace is kept, in STOPPING_FAILED."""
+
+    status = 502
+
+
+class ComputeUnavailable(ExecServiceError):
+    """The service cannot be reached, or cannot do this now. Trying again is safe."""
+
+    status = 503
+
+
+class BackendUnavailable(ComputeUnavailable):
+    """The sandbox runtime is failing."""
+
+
+class CapacityExhausted(ComputeUnavailable):
+    """The service has no room for another environment."""
+
+
+class DatabaseUnavailable(ComputeUnavailable):
+    """The service's database cannot be used."""
+
+
+class ObjectStorageUnavailable(ComputeUnavailable):
+    """The object store cannot be reached, or refuses."""
+
+
+class NoSpace(ExecServiceError):
+    """The environment is at its disk quota, or the host's disk at its floor."""
+
+    status = 507
+
+
+class ArtifactLimitExceeded(ExecServiceError):
+    """Outputs are past a limit. The workspace is kept, in STOPPING_FAILED."""
+
+    status = 507
+
+
+ERRORS_BY_CODE: dict[str, type[ExecServiceError]] = {
+    name: value
+    for name, value in list(globals().items())
+    if isinstance(value, type) and issubclass(value, ExecServiceError)
+}

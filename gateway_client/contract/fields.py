@@ -1,0 +1,111 @@
+"""The base models, and the field types that several of them share."""
+
+from collections.abc import Callable
+from functools import partial
+from typing import Annotated, Any
+
+from pydantic import (
+    AfterValidator,
+    BaseModel,
+    ConfigDict,
+    Field,
+    StringConstraints,
+    ValidationError,
+    model_validator,
+)
+from pydantic_core import PydanticCustomError
+
+from gateway_client.contract import paths
+from gateway_client.contract.errors import InvalidPath, InvalidRequest
+
+
+class RequestModel(BaseModel):
+    """Takes no unknown field and converts no type. A null stands for an absent field."""
+
+    model_config = ConfigDict(
+        extra="forbid", strict=True, allow_inf_nan=False, use_attribute_docstrings=True
+    )
+
+    @model_validator(mode="before")
+    @classmethod
+    def _drop_nulls(cls, value: Any) -> Any:
+        if isinstance(value, dict):
+            return {name: item for name, item in value.items() if item is not None}
+        return value
+
+
+class ResponseModel(BaseModel):
+    """Ignores unknown fields, so that a client can read a newer service."""
+
+    model_config = ConfigDict(use_attribute_docstrings=True)
+
+
+class ErrorResponse(ResponseModel):
+    error: str
+    code: str
+    request_id: str
+    environment_id: str | None = None
+    state: str | None = None
+
+
+def describe(error: ValidationError) -> list[str]:
+    """One line for each of the first few faults, naming the field. Values may be secret."""
+    lines = []
+    for fault in error.errors(include_url=False, include_input=False)[:10]:
+        field = ".".join(str(part)[:80] for part in fault["loc"])
+        message = fault["msg"].removeprefix("Value error, ")
+        if fault["type"] == "extra_forbidden":
+            message = "is not a known name"
+        lines.append(f"{field}: {message}" if field else message)
+    return lines
+
+
+def as_request_error(error: ValidationError) -> InvalidRequest:
+    is_path = error.errors(include_url=False, include_input=False)[0]["type"] == "path"
+    return (InvalidPath if is_path else InvalidRequest)("; ".join(describe(error)))
+
+
+def _path_rule(check: Callable[[str], str]) -> AfterValidator:
+    def validate(value: str) -> str:
+        try:
+            return check(value)
+        except InvalidPath as error:
+            raise PydanticCustomError("path", "{reason}", {"reason": error.message}) from None
+
+    return AfterValidator(validate)
+
+
+def _without_nul(value: str) -> str:
+    if "\0" in value:
+        raise ValueError("must not hold a NUL character")
+    return value
+
+
+def _printable(value: str) -> str:
+    if any(character < " " or character == "\x7f" for character in value):
+        raise ValueError("must not hold a control character")
+    return value
+
+
+Identifier = Annotated[str, Field(min_length=1, max_length=256), AfterValidator(_printable)]
+Sha256 = Annotated[str, StringConstraints(pattern=r"^[0-9a-fA-F]{64}$", to_lower=True)]
+Count = Annotated[int, Field(ge=0, lt=2**63)]
+ProcessText = Annotated[str, AfterValidator(_without_nul)]
+Variables = dict[Annotated[str, Field(pattern=r"^[^=\x00]+$")], ProcessText]
+
+ToolPath = Annotated[str, _path_rule(paths.check_path)]
+OutputPath = Annotated[str, _path_rule(partial(paths.check_path, roots=paths.OUTPUT_ROOTS))]
+MountPath = Annotated[str, _path_rule(paths.check_mount_path)]
+ObjectKey = Annotated[str, _path_rule(paths.check_object_key)]
+KeyPrefix = Annotated[str, _path_rule(paths.check_key_prefix)]
+
+
+class EnvironmentRequest(RequestModel):
+    environment_id: Identifier
+
+
+class KeyedRequest(EnvironmentRequest):
+    """A call that is not safe to repeat."""
+
+    idempotency_key: Identifier | None = None
+    """Sending the same request with the same key gives the first result and does nothing more."""

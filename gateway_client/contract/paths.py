@@ -1,0 +1,110 @@
+"""The rules for paths inside an environment and for object keys."""
+
+from __future__ import annotations
+
+import re
+import unicodedata
+from collections.abc import Iterable
+
+from gateway_client.contract.errors import InvalidPath
+
+WORKSPACE = "/workspace"
+GLOBAL = "/__global__"
+THREADS = "/threads"
+SKILLS = "/skills"
+
+OUTPUT_ROOTS = (WORKSPACE, GLOBAL)
+WRITABLE_ROOTS = (*OUTPUT_ROOTS, "/tmp")
+READ_ONLY_ROOTS = (THREADS, SKILLS)
+TOOL_ROOTS = (*WRITABLE_ROOTS, *READ_ONLY_ROOTS)
+
+MAX_PATH_BYTES = 4000
+MAX_NAME_BYTES = 255
+MAX_KEY_BYTES = 1024
+
+# Surrogates stand for the bytes of a name that is not UTF-8.
+_UNSPEAKABLE = re.compile(r"[\x00-\x1f\x7f-\x9f\\\ud800-\udfff]")
+_DOT_SEGMENT = re.compile(r"(?:\A|%2f|%5c)(?:\.|%2e){1,2}(?:\Z|%2f|%5c)", re.IGNORECASE)
+
+
+def is_within(path: str, roots: Iterable[str]) -> bool:
+    """Whether `path` is one of `roots` or lies below one."""
+    return any(path == root or path.startswith(root + "/") for root in roots)
+
+
+def ancestors(path: str) -> list[str]:
+    """The folders above `path`, outermost first, without `/`."""
+    return [path[:index] for index, character in enumerate(path) if character == "/" and index]
+
+
+def check_path(path: str, roots: tuple[str, ...] = TOOL_ROOTS) -> str:
+    """Return `path` without its trailing slash, or raise InvalidPath.
+
+    The spelling is kept: only the sandbox knows whether a name exists in a form other than NFC.
+    """
+    if not path.startswith("/"):
+        raise InvalidPath(f"must be an absolute path, such as {WORKSPACE}/report.md")
+    path = path.removesuffix("/")
+    if path:
+        _check_segments(path[1:], MAX_PATH_BYTES - 1)
+    if not is_within(path, roots):
+        raise InvalidPath(f"must be inside {', '.join(roots)}")
+    return path
+
+
+def check_mount_path(path: str) -> str:
+    """Return the NFC form of a place for an input file, or raise InvalidPath."""
+    roots = (*OUTPUT_ROOTS, *READ_ONLY_ROOTS)
+    checked = check_path(unicodedata.normalize("NFC", path), roots)
+    if path.endswith("/") or checked in roots:
+        raise InvalidPath("must name a file, not a folder")
+    if checked.rpartition("/")[0] == THREADS:
+        raise InvalidPath(f"must have the form {THREADS}/<thread id>/<file>")
+    _check_name_lengths(checked)
+    return checked
+
+
+def check_object_key(key: str) -> str:
+    """Return `key` if it is safe both as an S3 key and as a relative file path."""
+    _check_segments(key, MAX_KEY_BYTES)
+    _check_name_lengths(key)
+    return key
+
+
+def check_key_prefix(prefix: str) -> str:
+    """Return `prefix` ending in a slash, so that `jobs/1` never covers `jobs/10/`."""
+    bare = prefix.removesuffix("/")
+    _check_segments(bare, MAX_KEY_BYTES // 2)
+    _check_name_lengths(bare)
+    return bare + "/"
+
+
+def escape_path(path: str) -> str:
+    """Spell a path that a command made so that it passes the rules. Ordinary ones are unchanged."""
+    return "/".join(map(escape_name, path.split("/")))
+
+
+def escape_name(name: str) -> str:
+    escaped = _UNSPEAKABLE.sub(_percent_encode, name)
+    return escaped.replace("%", "%25") if _DOT_SEGMENT.search(escaped) else escaped
+
+
+def _percent_encode(match: re.Match[str]) -> str:
+    return "".join(f"%{byte:02X}" for byte in match[0].encode("utf-8", "surrogateescape"))
+
+
+def _check_segments(relative: str, max_bytes: int) -> None:
+    if unspeakable := _UNSPEAKABLE.search(relative):
+        raise InvalidPath(f"must not hold a backslash or control character: {unspeakable[0]!a}")
+    if len(relative.encode()) > max_bytes:
+        raise InvalidPath(f"must not be longer than {max_bytes} bytes")
+    for segment in relative.split("/"):
+        if not segment:
+            raise InvalidPath("must not have an empty segment")
+        if _DOT_SEGMENT.search(segment):
+            raise InvalidPath("must not have a '.' or '..' segment, plain or URL-encoded")
+
+
+def _check_name_lengths(path: str) -> None:
+    if any(len(name.encode()) > MAX_NAME_BYTES for name in path.split("/")):
+        raise InvalidPath(f"must not have a name longer than {MAX_NAME_BYTES} bytes")

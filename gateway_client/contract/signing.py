@@ -1,0 +1,27 @@
+"""HMAC signing of tool calls."""
+
+import hashlib
+import hmac
+import json
+from collections.abc import Mapping
+from typing import Any
+
+
+def canonical_json(value: object) -> bytes:
+    """Raises ValueError for what JSON in UTF-8 cannot carry: NaN, infinity, a lone surrogate."""
+    return json.dumps(
+        value, sort_keys=True, separators=(",", ":"), ensure_ascii=False, allow_nan=False
+    ).encode()
+
+
+def payload_hash(body: Mapping[str, Any]) -> str:
+    """The SHA-256 of a request's body, leaving out `auth_context.token`."""
+    context = {name: value for name, value in body["auth_context"].items() if name != "token"}
+    return hashlib.sha256(canonical_json({**body, "auth_context": context})).hexdigest()
+
+
+def sign(secret: str, method: str, path: str, body: Mapping[str, Any]) -> str:
+    """The value of `auth_context.token` for this request."""
+    context = body["auth_context"]
+    lines = (method, path, str(context["issued_at"]), context["nonce"], payload_hash(body))
+    return hmac.digest(secret.encode(), "\n".join(lines).encode(), "sha256").hex()

@@ -1,0 +1,106 @@
+"""The table of tools. Routes, the OpenAPI document and the client all derive from it."""
+
+from dataclasses import dataclass
+from typing import Any, Generic, TypeVar
+
+from gateway_client.contract import commands, environments, files
+from gateway_client.contract.fields import EnvironmentRequest, RequestModel, ResponseModel
+
+RequestT = TypeVar("RequestT", bound=RequestModel)
+ResponseT = TypeVar("ResponseT", bound=ResponseModel)
+
+
+@dataclass(frozen=True)
+class Tool(Generic[RequestT, ResponseT]):
+    name: str
+    request: type[RequestT]
+    response: type[ResponseT]
+    description: str
+
+    @property
+    def path(self) -> str:
+        return f"/tools/{self.name}"
+
+
+CREATE_ENVIRONMENT = Tool(
+    "create_environment",
+    environments.CreateEnvironmentRequest,
+    environments.CreateEnvironmentResponse,
+    "Start a sandbox and copy its inputs in.",
+)
+LIST_ENVIRONMENTS = Tool(
+    "list_environments",
+    environments.ListEnvironmentsRequest,
+    environments.ListEnvironmentsResponse,
+    "List the user's unfinished environments.",
+)
+GET_ENVIRONMENT_STATUS = Tool(
+    "get_environment_status",
+    EnvironmentRequest,
+    environments.EnvironmentStatus,
+    "Give an environment's state and its usage so far.",
+)
+DESTROY_ENVIRONMENT = Tool(
+    "destroy_environment",
+    environments.DestroyEnvironmentRequest,
+    environments.DestroyEnvironmentResponse,
+    "Stop user code, store the outputs, record the usage and delete the sandbox.",
+)
+EXECUTE_COMMAND = Tool(
+    "execute_command",
+    commands.ExecuteCommandRequest,
+    commands.ExecuteCommandResponse,
+    "Run a shell command and wait for its shell to exit.",
+)
+READ_FILE = Tool(
+    "read_file",
+    files.ReadFileRequest,
+    files.ReadFileResponse,
+    "Read lines of a UTF-8 text file.",
+)
+WRITE_FILE = Tool(
+    "write_file",
+    files.WriteFileRequest,
+    files.WriteFileResponse,
+    "Make or replace a text file, with the folders above it.",
+)
+EDIT_FILE = Tool(
+    "edit_file",
+    files.EditFileRequest,
+    files.EditFileResponse,
+    "Replace an exact piece of text in a file.",
+)
+LIST_DIR = Tool(
+    "list_dir",
+    files.ListDirRequest,
+    files.ListDirResponse,
+    "List a folder, sorted by name.",
+)
+GREP_FILES = Tool(
+    "grep_files",
+    files.GrepFilesRequest,
+    files.GrepFilesResponse,
+    "Find lines in text files.",
+)
+GLOB_FILES = Tool(
+    "glob_files",
+    files.GlobFilesRequest,
+    files.GlobFilesResponse,
+    "Find files by name.",
+)
+UPLOAD_FILE = Tool(
+    "upload_file",
+    files.UploadFileRequest,
+    files.UploadFileResponse,
+    "Make or replace a file from base64.",
+)
+DOWNLOAD_FILE = Tool(
+    "download_file",
+    files.DownloadFileRequest,
+    files.DownloadFileResponse,
+    "Give a whole file as base64.",
+)
+
+TOOLS: tuple[Tool[Any, Any], ...] = tuple(
+    value for value in list(globals().values()) if isinstance(value, Tool)
+)
