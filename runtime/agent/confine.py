@@ -1,0 +1,133 @@
+"""Keeps file tools inside their roots.
+
+A path is resolved once, links and all, and checked. It is then opened one folder at a time with
+no link followed, so a link swapped in after the check gives an error and not an escape.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import errno
+import os
+import stat
+import unicodedata
+from collections.abc import Iterator
+
+from gateway_client.contract import errors, paths
+from runtime.agent import places
+
+_READ_ONLY_ROOTS = (*paths.READ_ONLY_ROOTS, places.INPUTS)
+_STEP = os.O_PATH | os.O_DIRECTORY | os.O_NOFOLLOW
+
+_EXPLANATIONS: dict[int | None, tuple[type[errors.ExecServiceError], str]] = {
+    errno.ENOENT: (errors.FileNotFound, "does not exist"),
+    errno.ENOTDIR: (errors.WrongFileType, "has something other than a folder where one is needed"),
+    errno.EISDIR: (errors.WrongFileType, "is a folder"),
+    errno.ENXIO: (errors.WrongFileType, "is not a regular file"),
+    errno.ELOOP: (errors.InvalidPath, "is a link that cannot be followed"),
+    errno.ENAMETOOLONG: (errors.InvalidPath, "has a name longer than 255 bytes"),
+    errno.EACCES: (errors.PermissionDenied, "is closed by its mode, or that of a folder above it"),
+    errno.EPERM: (errors.PermissionDenied, "may not be changed"),
+    errno.EROFS: (errors.ReadOnlyPath, "is read-only"),
+    errno.ENOSPC: (errors.NoSpace, "cannot be written: no space is left on the device"),
+    errno.EDQUOT: (errors.NoSpace, "cannot be written: no space is left in the quota"),
+    errno.EFBIG: (errors.FileTooLarge, "would pass the file size limit"),
+}
+
+
+def explain(error: OSError, subject: str) -> errors.ExecServiceError:
+    unexpected = (errors.InternalError, f"could not be used: {error.strerror}")
+    kind, text = _EXPLANATIONS.get(error.errno, unexpected)
+    return kind(f"{subject} {text}")
+
+
+@contextlib.contextmanager
+def explained(subject: str) -> Iterator[None]:
+    try:
+        yield
+    except OSError as error:
+        raise explain(error, subject) from None
+
+
+def resolve(path: str, *, to_write: bool = False) -> str:
+    """The real, link-free path that a tool's `path` means."""
+    try:
+        real = os.path.realpath(path if os.path.lexists(path) else _respell(path))
+    except RecursionError:
+        raise errors.InvalidPath(f"{path} leads through too many links") from None
+    if paths.is_within(real, _READ_ONLY_ROOTS):
+        if to_write:
+            raise errors.ReadOnlyPath(f"{path} is read-only")
+    elif not paths.is_within(real, paths.WRITABLE_ROOTS):
+        raise errors.InvalidPath(f"{path} is a link to outside {', '.join(paths.TOOL_ROOTS)}")
+    return real
+
+
+def input_behind(directory: int, name: str) -> str | None:
+    """The read-only input that this link stands for, if it does."""
+    with contextlib.suppress(OSError):
+        target = os.readlink(name, dir_fd=directory)
+        if target.startswith(places.INPUTS + "/") and os.path.realpath(target) == target:
+            return target if os.path.isfile(target) else None
+    return None
+
+
+@contextlib.contextmanager
+def parent_of(real: str, *, create: bool = False) -> Iterator[tuple[int, str]]:
+    """A descriptor of the folder that holds `real`, and the name in it."""
+    *folders, name = real[1:].split("/")
+    directory = os.open("/", _STEP)
+    try:
+        for folder in folders:
+            try:
+                inner = os.open(folder, _STEP, dir_fd=directory)
+            except FileNotFoundError:
+                if not create:
+                    raise
+                with contextlib.suppress(FileExistsError):
+                    os.mkdir(folder, dir_fd=directory)
+                inner = os.open(folder, _STEP, dir_fd=directory)
+            os.close(directory)
+            directory = inner
+        yield directory, name
+    finally:
+        os.close(directory)
+
+
+def open_regular(directory: int, name: str) -> int:
+    """Open for reading, without waiting on a FIFO."""
+    fd = os.open(name, os.O_RDONLY | os.O_NOFOLLOW | os.O_NONBLOCK, dir_fd=directory)
+    try:
+        require_regular(os.fstat(fd))
+    except OSError:
+        os.close(fd)
+        raise
+    return fd
+
+
+def open_file(real: str) -> int:
+    with parent_of(real) as (directory, name):
+        return open_regular(directory, name)
+
+
+def require_regular(status: os.stat_result) -> None:
+    if not stat.S_ISREG(status.st_mode):
+        number = errno.EISDIR if stat.S_ISDIR(status.st_mode) else errno.ENXIO
+        raise OSError(number, os.strerror(number))
+
+
+def _respell(path: str) -> str:
+    """For each name: itself if it exists, else the one it escapes, else its NFC form."""
+    spelled = ""
+    for name in path[1:].split("/"):
+        if not os.path.lexists(f"{spelled}/{name}"):
+            name = _unescape(spelled, name) or unicodedata.normalize("NFC", name)
+        spelled += "/" + name
+    return spelled
+
+
+def _unescape(folder: str, escaped: str) -> str | None:
+    if "%" in escaped:
+        with contextlib.suppress(OSError):
+            return next((n for n in os.listdir(folder) if paths.escape_name(n) == escaped), None)
+    return None

@@ -1,0 +1,200 @@
+"""A keeper is the process between the agent and one command's shell.
+
+It leads a session and adopts orphans, so all that the command starts stays below it and can be
+killed without touching another command. One whose command left nothing behind serves the next,
+which spares that command a fork of the agent. Otherwise it exits, and the agent inherits the
+background processes.
+
+User code can kill or stop a keeper. The command then goes on, and the agent reaps its shell.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import errno
+import json
+import os
+import resource
+import signal
+import socket
+import struct
+
+from runtime.agent import linux, processes
+from runtime.agent.loop import Event, Loop
+from runtime.agent.processes import Processes
+
+_SHELL = "/bin/bash" if os.path.exists("/bin/bash") else "/bin/sh"
+# Commands yield the CPU to the agent, which can then still kill hundreds of busy processes.
+_NICENESS = 10
+_KILLED = 128 + signal.SIGKILL
+
+_REPORT = struct.Struct("Bi")
+_ENDED_ALONE, _ENDED_WITH_CHILDREN, _BAD_CWD, _NOT_SPAWNED = range(4)
+
+
+class BadWorkingDirectory(OSError):
+    pass
+
+
+class KeeperWasDead(Exception):
+    """The keeper died before it read the job, so the command did not start."""
+
+
+class Keeper:
+    def __init__(self, loop: Loop, children: Processes, rlimits: dict[int, int]) -> None:
+        self._loop = loop
+        self._children = children
+        self._socket, far_end = socket.socketpair(type=socket.SOCK_SEQPACKET)
+        with far_end:
+            self.pid = children.fork(lambda: _serve(far_end, rlimits), far_end.fileno())
+        self._socket.setblocking(False)
+        self.is_reusable = True
+        self._is_alive = True
+        self._is_frozen = False
+        self._report = (_ENDED_WITH_CHILDREN, _KILLED)
+        self._reported = Event()
+        self._reported.set()
+        loop.watch(self._socket.fileno(), self._read_report)
+        children.watch(self.pid, self._on_change)
+
+    async def run(self, job: dict[str, object], stdin: int, stdout: int, stderr: int) -> int:
+        """Return the exit code of the job's shell."""
+        self._report = (_ENDED_WITH_CHILDREN, _KILLED)
+        self._reported = Event()
+        job_fd = memory_file(json.dumps(job).encode())
+        try:
+            with contextlib.suppress(ConnectionError):
+                socket.send_fds(self._socket, [b"."], [job_fd, stdin, stdout, stderr])
+            await self._reported
+            # The keeper's copy of the descriptor shares this offset.
+            if os.lseek(job_fd, 0, os.SEEK_CUR) == 0:
+                raise KeeperWasDead
+        finally:
+            os.close(job_fd)
+        kind, number = self._report
+        if kind in (_BAD_CWD, _NOT_SPAWNED):
+            raise (BadWorkingDirectory if kind == _BAD_CWD else OSError)(
+                number, os.strerror(number)
+            )
+        return number
+
+    async def kill_tree(self) -> None:
+        # A frozen keeper still adopts orphans, so none escapes while the tree is cut down.
+        self._is_frozen = True
+        self.is_reusable = False
+        self._signal(signal.SIGSTOP)
+        await self._children.kill(
+            lambda table: processes.descended_from([self.pid], table) - {self.pid}
+        )
+        await self._children.kill(lambda table: processes.descended_from([self.pid], table))
+
+    def dismiss(self) -> None:
+        self.is_reusable = False
+        self._signal(signal.SIGKILL)
+
+    def _signal(self, number: int) -> None:
+        if self._is_alive:
+            processes.send(self.pid, number)
+
+    def _read_report(self) -> None:
+        try:
+            message = self._socket.recv(64)
+        except BlockingIOError:
+            return
+        except ConnectionError:
+            message = b""
+        if len(message) != _REPORT.size:
+            self._loop.unwatch(self._socket.fileno())
+            self.dismiss()
+            return
+        self._report = _REPORT.unpack(message)
+        if self._report[0] == _ENDED_WITH_CHILDREN:
+            self.is_reusable = False
+        self._reported.set()
+
+    def _on_change(self, status: int) -> None:
+        if os.WIFSTOPPED(status):
+            if not self._is_frozen:
+                self.dismiss()
+            return
+        self._is_alive = self.is_reusable = False
+        self._read_report()
+        self._loop.unwatch(self._socket.fileno())
+        self._socket.close()
+        if not self._reported.is_set:
+            self._take_over_shell()
+
+    def _take_over_shell(self) -> None:
+        leaders = [
+            process
+            for process in processes.snapshot()
+            if process.session == self.pid and process.group == process.pid and process.parent == 1
+        ]
+        if leaders:
+            shell = min(leaders, key=lambda process: (process.started, process.pid))
+            self._children.watch(shell.pid, self._on_shell_change)
+        else:
+            self._reported.set()
+
+    def _on_shell_change(self, status: int) -> None:
+        if not os.WIFSTOPPED(status):
+            self._report = (_ENDED_WITH_CHILDREN, processes.exit_code(status))
+            self._reported.set()
+
+
+def memory_file(content: bytes) -> int:
+    fd = os.memfd_create("input")
+    os.pwrite(fd, content, 0)
+    return fd
+
+
+def _serve(agent: socket.socket, rlimits: dict[int, int]) -> None:
+    os.setsid()
+    os.nice(_NICENESS)
+    for which, limit in rlimits.items():
+        ceiling = resource.getrlimit(which)[1]
+        lowered = limit if ceiling == resource.RLIM_INFINITY else min(limit, ceiling)
+        resource.setrlimit(which, (lowered, lowered))
+    linux.set_name("exec-keeper")
+    linux.adopt_orphans()
+    linux.die_first_for_memory()
+    os.set_inheritable(agent.fileno(), False)
+    while fds := socket.recv_fds(agent, 1, 4)[1]:
+        kind, number = _run_job(*fds)
+        agent.send(_REPORT.pack(kind, number))
+        if kind == _ENDED_WITH_CHILDREN:
+            return
+
+
+def _run_job(job_fd: int, *streams: int) -> tuple[int, int]:
+    with open(job_fd, "rb", buffering=0) as file:
+        job = json.loads(file.read())
+    failure = _BAD_CWD
+    try:
+        os.chdir(job["cwd"])
+        failure = _NOT_SPAWNED
+        shell = os.posix_spawn(
+            _SHELL,
+            [os.path.basename(_SHELL), "-c", "--", job["command"]],
+            job["env"],
+            file_actions=[
+                *((os.POSIX_SPAWN_DUP2, fd, standard) for standard, fd in enumerate(streams)),
+                *((os.POSIX_SPAWN_CLOSE, fd) for fd in streams),
+            ],
+            setpgroup=0,
+            setsigdef=(signal.SIGPIPE, signal.SIGXFSZ),
+        )
+    except OSError as error:
+        return failure, error.errno or errno.EIO
+    finally:
+        for fd in streams:
+            os.close(fd)
+    while (child := os.wait())[0] != shell:
+        pass
+    code = processes.exit_code(child[1])
+    try:
+        while os.waitpid(-1, os.WNOHANG)[0]:
+            pass
+    except ChildProcessError:
+        return _ENDED_ALONE, code
+    return _ENDED_WITH_CHILDREN, code

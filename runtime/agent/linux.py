@@ -1,0 +1,51 @@
+"""The kernel's process controls that the standard library does not wrap."""
+
+from __future__ import annotations
+
+import contextlib
+import ctypes
+import os
+
+_PR_SET_DUMPABLE, _PR_SET_NAME, _PR_SET_CHILD_SUBREAPER = 4, 15, 36
+_OOM_COUNTERS = ("/sys/fs/cgroup/memory.events", "/sys/fs/cgroup/memory/memory.oom_control")
+
+_libc = ctypes.CDLL(None, use_errno=True)
+
+
+def _prctl(option: int, argument: object) -> None:
+    zero = ctypes.c_ulong(0)
+    if _libc.prctl(option, argument, zero, zero, zero):
+        raise OSError(ctypes.get_errno(), f"prctl {option} failed")
+
+
+def set_dumpable(dumpable: bool) -> None:
+    """Nobody can trace a process that is not dumpable, or reach its memory or descriptors."""
+    _prctl(_PR_SET_DUMPABLE, ctypes.c_ulong(dumpable))
+
+
+def set_name(name: str) -> None:
+    _prctl(_PR_SET_NAME, name.encode())
+
+
+def adopt_orphans() -> None:
+    _prctl(_PR_SET_CHILD_SUBREAPER, ctypes.c_ulong(1))
+
+
+def die_first_for_memory() -> None:
+    """Only for a child that has closed the channel: writing the score needs a dumpable moment."""
+    set_dumpable(True)
+    with contextlib.suppress(OSError), open("/proc/self/oom_score_adj", "w") as score:
+        score.write("1000")
+    set_dumpable(False)
+
+
+class OomCounter:
+    """How many processes the kernel has killed for this sandbox's memory limit."""
+
+    def __init__(self) -> None:
+        readable = [path for path in _OOM_COUNTERS if os.access(path, os.R_OK)]
+        self._fd = os.open(readable[0], os.O_RDONLY) if readable else None
+
+    def read(self) -> int:
+        words = [] if self._fd is None else os.pread(self._fd, 4096, 0).split()
+        return int(words[words.index(b"oom_kill") + 1]) if b"oom_kill" in words else 0

@@ -1,0 +1,92 @@
+"""A small event loop for coroutines, timers and descriptors."""
+
+from __future__ import annotations
+
+import select
+import time
+from collections import deque
+from collections.abc import Callable, Coroutine, Generator
+
+_TIME_SLICE_SECONDS = 0.005
+
+
+class Event:
+    def __init__(self) -> None:
+        self.is_set = False
+        self._waiters: list[Callable[[], None]] = []
+
+    def set(self) -> None:
+        self.is_set = True
+        waiters, self._waiters = self._waiters, []
+        for wake in waiters:
+            wake()
+
+    def __await__(self) -> Generator[Event, None, None]:
+        if not self.is_set:
+            yield self
+
+
+class Loop:
+    def __init__(self) -> None:
+        self._poll = select.poll()
+        self._watchers: dict[int, Callable[[], None]] = {}
+        self._timers: dict[object, tuple[float, Callable[[], None]]] = {}
+        self._ready: deque[Coroutine[Event, None, object]] = deque()
+        self._slice_end = 0.0
+
+    def start(self, task: Coroutine[Event, None, object]) -> None:
+        """Run `task` now, until it first waits."""
+        self._slice_end = time.monotonic() + _TIME_SLICE_SECONDS
+        try:
+            event = task.send(None)
+        except StopIteration:
+            return
+        event._waiters.append(lambda: self._ready.append(task))
+
+    def watch(self, fd: int, callback: Callable[[], None], events: int = select.POLLIN) -> None:
+        """`callback` may be called when `fd` is not ready, so `fd` must not block."""
+        self._watchers[fd] = callback
+        self._poll.register(fd, events)
+
+    def unwatch(self, fd: int) -> None:
+        if self._watchers.pop(fd, None):
+            self._poll.unregister(fd)
+
+    def call_later(self, seconds: float, callback: Callable[[], None]) -> object:
+        timer = object()
+        self._timers[timer] = (time.monotonic() + seconds, callback)
+        return timer
+
+    def cancel(self, timer: object) -> None:
+        self._timers.pop(timer, None)
+
+    async def sleep(self, seconds: float) -> None:
+        event = Event()
+        self.call_later(seconds, event.set)
+        await event
+
+    async def breathe(self) -> None:
+        """Let other work in, if this task has run for a while."""
+        if time.monotonic() > self._slice_end:
+            await self.sleep(0)
+
+    def run(self) -> None:
+        while True:
+            for fd, _ in self._poll.poll(self._milliseconds_to_wait()):
+                if callback := self._watchers.get(fd):
+                    callback()
+            now = time.monotonic()
+            for timer, (due, callback) in list(self._timers.items()):
+                if due <= now and timer in self._timers:
+                    del self._timers[timer]
+                    callback()
+            while self._ready:
+                self.start(self._ready.popleft())
+
+    def _milliseconds_to_wait(self) -> float | None:
+        if self._ready:
+            return 0
+        if not self._timers:
+            return None
+        seconds = min(due for due, _ in self._timers.values()) - time.monotonic()
+        return min(max(seconds, 0), 3600) * 1000

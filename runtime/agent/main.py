@@ -1,0 +1,146 @@
+"""The agent's operations and its start-up."""
+
+from __future__ import annotations
+
+import json
+import os
+import resource
+import signal
+from collections.abc import Awaitable, Callable
+
+from gateway_client.contract.errors import EnvironmentNotRunning, ExecServiceError
+from runtime.agent import confine, frames, link, linux, places
+from runtime.agent.commands import Commands
+from runtime.agent.disk import Disk
+from runtime.agent.files import Files
+from runtime.agent.frames import Frame
+from runtime.agent.loop import Loop
+from runtime.agent.outputs import Outputs
+from runtime.agent.processes import Processes
+from runtime.agent.records import Records, Reply
+from runtime.agent.search import Searches
+
+
+class Agent:
+    def __init__(self, loop: Loop) -> None:
+        self._loop = loop
+        children = Processes(loop)
+        self._commands = Commands(loop, children)
+        self._disk = Disk(loop, self._commands)
+        self._records = Records(f"{places.STATE}/keys")
+        self._variables: dict[str, str] = {}
+        self._deadline: object = None
+        self._is_halted = False
+        files, searches, outputs = Files(loop, self._disk), Searches(loop, children), Outputs(loop)
+        # Each takes the frame's raw part, then the members of its JSON part.
+        self._operations: dict[str, Callable[..., Awaitable[Reply]]] = {
+            "configure": self._configure,
+            "halt": self._halt,
+            "run": self._run,
+            "read_lines": files.read_lines,
+            "read_bytes": files.read_bytes,
+            "write": files.write,
+            "edit": files.edit,
+            "list_dir": files.list_dir,
+            "glob": searches.glob,
+            "grep": searches.grep,
+            "write_input": files.write_input,
+            "link_input": files.link_input,
+            "scan": outputs.scan,
+            "read_chunk": outputs.read_chunk,
+            "hash_file": outputs.hash_file,
+        }
+
+    async def answer(self, request: Frame) -> Frame:
+        arguments = json.loads(request.json)
+        operation = self._operations[arguments.pop("op")]
+        once = arguments.pop("once", None)
+
+        async def work() -> Reply:
+            if once:
+                self._require_running()
+            with confine.explained("the sandbox"):
+                return await operation(request.data, **arguments)
+
+        kind = frames.RESULT
+        try:
+            result, data = await (self._records.once(once[0], once[1], work) if once else work())
+        except ExecServiceError as error:
+            kind, result, data = frames.ERROR, {"code": error.code, "error": error.message}, b""
+        return Frame(kind, request.request_id, json.dumps(result).encode(), data)
+
+    async def _configure(
+        self,
+        _: bytes,
+        variables: dict[str, str],
+        seconds_left: float | None,
+        disk_bytes: int,
+        floor_bytes: int,
+        processes: int | None,
+    ) -> Reply:
+        self._variables = {**os.environ, **variables}
+        self._disk.quota, self._disk.floor = disk_bytes, floor_bytes
+        self._commands.rlimits = {resource.RLIMIT_FSIZE: disk_bytes, resource.RLIMIT_CORE: 0}
+        if processes:
+            self._commands.rlimits[resource.RLIMIT_NPROC] = processes
+        self._loop.cancel(self._deadline)
+        if seconds_left is not None:
+            self._deadline = self._loop.call_later(
+                seconds_left, lambda: self._loop.start(self._halt(b"", "timeout"))
+            )
+        return {"commands_started": self._commands.started_count}, b""
+
+    async def _halt(self, _: bytes, ending: str) -> Reply:
+        """End all user code for good. The files stay readable."""
+        self._is_halted = True
+        await self._commands.kill_all(ending)
+        return {}, b""
+
+    async def _run(
+        self,
+        stdin: bytes,
+        command: str,
+        cwd: str,
+        variables: dict[str, str],
+        timeout: float,
+        max_output: int,
+    ) -> Reply:
+        await self._disk.refresh()
+        self._require_running()
+        self._disk.watch()
+        may_write = not self._disk.is_full
+        job: dict[str, object] = {
+            "command": command,
+            "cwd": confine.resolve(cwd),
+            "env": {**self._variables, **variables},
+        }
+        ended = await self._commands.run(job, stdin, timeout, max_output, may_write)
+        await self._disk.refresh()
+        result: dict[str, object] = {
+            "exit_code": ended.exit_code,
+            "ending": ended.ending,
+            "stdout_size": len(ended.stdout),
+            "truncated": ended.truncated,
+            "memory_ran_out": ended.memory_ran_out,
+            "cleared_background": ended.cleared_background,
+            "disk_full": self._disk.is_full or (not may_write and ended.exit_code != 0),
+        }
+        return result, ended.stdout + ended.stderr
+
+    def _require_running(self) -> None:
+        if self._is_halted:
+            raise EnvironmentNotRunning("the environment is stopping")
+
+
+def main() -> None:
+    # The agent signals every process that it can see, which is only safe in a sandbox of its own.
+    if os.getpid() != 1:
+        raise SystemExit("the agent must be PID 1 of its sandbox")
+    linux.set_dumpable(False)
+    linux.set_name("exec-agent")
+    # From inside its namespace, PID 1 receives only the signals that it has a handler for.
+    signal.signal(signal.SIGINT, signal.SIG_DFL)
+    os.umask(0o022)
+    loop = Loop()
+    link.dial(loop, Agent(loop).answer)
+    loop.run()

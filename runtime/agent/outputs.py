@@ -1,0 +1,131 @@
+"""Lists and reads an environment's outputs, once its user code has been stopped.
+
+Modes are opened up on the way: a result is not given up because a command made it unreadable.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import fnmatch
+import os
+import re
+import stat
+from collections.abc import Iterator
+
+from gateway_client.contract import paths
+from gateway_client.contract.errors import InternalError, InvalidPath
+from runtime.agent import confine, walk
+from runtime.agent.files import MAX_LISTING_CHARACTERS
+from runtime.agent.loop import Loop
+from runtime.agent.records import Reply
+
+# Only these parts of a virtual environment are left out, since it may share a folder with results.
+_VIRTUAL_ENVIRONMENT_PARTS = ("bin", "include", "lib", "lib64", "share", "pyvenv.cfg")
+
+Found = dict[str, object]
+
+
+class Outputs:
+    def __init__(self, loop: Loop) -> None:
+        self._loop = loop
+        self._scan: Iterator[Found | None] = iter(())
+        self._next_page = 0
+
+    async def scan(self, _: bytes, roots: list[str], excluded: list[str], page: int) -> Reply:
+        """Page 0 starts a new scan."""
+        if page == 0:
+            # A mount whose folder was deleted on the host looks empty, which would read as the
+            # deletion of every input.
+            if any(os.stat(root).st_nlink == 0 for root in paths.OUTPUT_ROOTS):
+                raise SystemExit("the workspace was deleted on the host")
+            names = re.compile("|".join(map(fnmatch.translate, excluded)) or "(?!)")
+            self._scan = (found for root in roots for found in _scan_root(root, names))
+        elif page != self._next_page:
+            raise InternalError("a page of the list of outputs was lost")
+        self._next_page = page + 1
+        entries: list[Found] = []
+        room = MAX_LISTING_CHARACTERS
+        for found in self._scan:
+            if found:
+                entries.append(found)
+                room -= len(str(found))
+            if room < 0:
+                break
+            await self._loop.breathe()
+        return {"entries": entries, "more": room < 0}, b""
+
+    async def read_chunk(self, _: bytes, source: str, offset: int, size: int) -> Reply:
+        with confine.explained("the file"), open(_open(source), "rb", buffering=0) as file:
+            return {}, os.pread(file.fileno(), size, offset)
+
+    async def hash_file(self, _: bytes, source: str) -> Reply:
+        import hashlib  # It loads OpenSSL, which most agents never need.
+
+        digest = hashlib.sha256()
+        with confine.explained("the file"), open(_open(source), "rb", buffering=0) as file:
+            while block := file.read(2**18):
+                digest.update(block)
+                await self._loop.breathe()
+        return {"sha256": digest.hexdigest()}, b""
+
+
+def _open(source: str) -> int:
+    return confine.open_file(os.fsdecode(source.encode("latin-1")))
+
+
+def _scan_root(root: str, excluded: re.Pattern[str]) -> Iterator[Found | None]:
+    """None marks a folder, so that the caller can pause in a tree that holds nothing else."""
+    for folder in paths.ancestors(root):
+        with contextlib.suppress(OSError):
+            if not os.access(folder, os.X_OK):
+                os.chmod(folder, 0o700)
+    try:
+        real = confine.resolve(root)
+        if not paths.is_within(real, paths.OUTPUT_ROOTS):
+            yield _found(root, "symlink")
+        elif any(excluded.match(name) for name in real.split("/")[2:]):
+            yield _found(root, "excluded" if os.path.lexists(real) else "not_found")
+        else:
+            for entry in walk.walk(real, root, walk.UNLOCK):
+                yield _classify(entry, real + entry.path[len(root) :], excluded)
+    except InvalidPath:
+        yield _found(root, "symlink")
+    except (FileNotFoundError, NotADirectoryError):
+        yield _found(root, "not_found")
+    except OSError:
+        yield _found(root, "unreadable")
+
+
+def _classify(entry: walk.Entry, real: str, excluded: re.Pattern[str]) -> Found | None:
+    if entry.status is None:
+        return _found(entry.path, "unreadable")
+    if excluded.match(entry.name) or _is_in_virtual_environment(entry):
+        entry.descend = False
+        return _found(entry.path, "excluded")
+    mode = entry.status.st_mode
+    if stat.S_ISDIR(mode):
+        return None
+    if not stat.S_ISREG(mode):
+        return _found(entry.path, "symlink" if stat.S_ISLNK(mode) else "special_file")
+    if len(paths.escape_path(entry.path).encode()) > paths.MAX_PATH_BYTES:
+        return _found(entry.path, "path_too_long")
+    if not mode & stat.S_IRUSR:
+        with contextlib.suppress(OSError):
+            os.chmod(entry.name, 0o600, dir_fd=entry.directory)
+    # JSON cannot carry the bytes of every name, but it can carry them read as Latin-1.
+    source = os.fsencode(real).decode("latin-1")
+    return {**_found(entry.path, "file"), "size": entry.status.st_size, "source": source}
+
+
+def _is_in_virtual_environment(entry: walk.Entry) -> bool:
+    return entry.name in _VIRTUAL_ENVIRONMENT_PARTS and os.access(
+        "pyvenv.cfg", os.F_OK, dir_fd=entry.directory
+    )
+
+
+def _found(path: str, kind: str) -> Found:
+    escaped = shown = paths.escape_path(path)
+    if len(shown.encode()) > paths.MAX_PATH_BYTES:
+        clipped = shown.encode()[: paths.MAX_PATH_BYTES].decode(errors="ignore")
+        shown = clipped.rpartition("/")[0]
+    return {"path": shown, "kind": kind, "escaped": escaped != path}

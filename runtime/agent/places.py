@@ -1,0 +1,14 @@
+"""Where a backend mounts the service's own folders in a sandbox."""
+
+HOME = "/home/sandbox"
+
+# Read-only: the agent's code and the daemon's socket.
+CONTROL = "/.exec/control"
+BUNDLE = f"{CONTROL}/agent.pyz"
+SOCKET = f"{CONTROL}/daemon.sock"
+
+# Read-only: the input for /workspace/a is INPUTS/workspace/a, and /workspace/a links to it.
+INPUTS = "/.exec/inputs"
+
+# Writable: what the agent leaves for its successor.
+STATE = "/.exec/state"

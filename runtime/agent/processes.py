@@ -1,0 +1,129 @@
+"""The sandbox's processes: forking, reaping, listing and killing them. Killing needs no fork."""
+
+from __future__ import annotations
+
+import contextlib
+import os
+import signal
+import time
+from collections.abc import Callable, Iterable
+
+from runtime.agent.loop import Loop
+
+# A process stuck in the kernel cannot be hurried. It has its SIGKILL and runs no more user code.
+_KILL_PATIENCE_SECONDS = 5
+
+
+class Process:
+    def __init__(self, pid: int, stat: bytes) -> None:
+        fields = stat.rpartition(b") ")[2].split()
+        self.pid = pid
+        self.parent, self.group, self.session = map(int, fields[1:4])
+        self.started = int(fields[19])
+        # A zombie with further threads is a live process whose first thread has ended.
+        self.is_alive = fields[0] not in b"ZX" or int(fields[17]) > 1
+
+
+def pids() -> list[int]:
+    """Everyone but the agent."""
+    return [int(name) for name in os.listdir("/proc") if name.isdigit() and name != "1"]
+
+
+def snapshot() -> list[Process]:
+    table = []
+    for pid in pids():
+        with contextlib.suppress(OSError, IndexError, ValueError):
+            with open(f"/proc/{pid}/stat", "rb", buffering=0) as stat:
+                table.append(Process(pid, stat.read(4096)))
+    return table
+
+
+def descended_from(sessions: Iterable[int], table: list[Process]) -> set[int]:
+    """The members of these sessions, and their descendants in any session."""
+    wanted = set(sessions)
+    children: dict[int, list[int]] = {}
+    for process in table:
+        children.setdefault(process.parent, []).append(process.pid)
+    found: set[int] = set()
+    unvisited = [process.pid for process in table if process.session in wanted]
+    while unvisited:
+        pid = unvisited.pop()
+        if pid not in found:
+            found.add(pid)
+            unvisited += children.get(pid, ())
+    return found
+
+
+def send(pid: int, signal_number: int) -> None:
+    with contextlib.suppress(ProcessLookupError):
+        os.kill(pid, signal_number)
+
+
+def exit_code(wait_status: int) -> int:
+    code = os.waitstatus_to_exitcode(wait_status)
+    return code if code >= 0 else 128 - code
+
+
+class Processes:
+    def __init__(self, loop: Loop) -> None:
+        self._loop = loop
+        self._watchers: dict[int, Callable[[int], None]] = {}
+        self._wakeups, wake = os.pipe2(os.O_NONBLOCK | os.O_CLOEXEC)
+        signal.set_wakeup_fd(wake, warn_on_full_buffer=False)
+        signal.signal(signal.SIGCHLD, lambda *_: None)
+        loop.watch(self._wakeups, self.reap)
+
+    def watch(self, pid: int, on_change: Callable[[int], None]) -> None:
+        """Call `on_change` with the wait status when this child stops or ends."""
+        self._watchers[pid] = on_change
+
+    def fork(self, main: Callable[[], None], keep_fd: int) -> int:
+        """Run `main` in a child that holds no descriptor of the agent's but `keep_fd`."""
+        pid = os.fork()
+        if pid:
+            return pid
+        status = 1
+        try:
+            signal.set_wakeup_fd(-1)
+            signal.signal(signal.SIGCHLD, signal.SIG_DFL)
+            null = os.open(os.devnull, os.O_RDWR)
+            for standard in (0, 1, 2):
+                os.dup2(null, standard)
+            for fd in map(int, os.listdir("/proc/self/fd")):
+                if fd > 2 and fd != keep_fd:
+                    with contextlib.suppress(OSError):
+                        os.close(fd)
+            main()
+            status = 0
+        finally:
+            os._exit(status)
+
+    def reap(self) -> None:
+        with contextlib.suppress(BlockingIOError):
+            os.read(self._wakeups, 4096)
+        with contextlib.suppress(ChildProcessError):
+            while (child := os.waitpid(-1, os.WNOHANG | os.WUNTRACED))[0]:
+                pid, status = child
+                look_up = self._watchers.get if os.WIFSTOPPED(status) else self._watchers.pop
+                if on_change := look_up(pid, None):
+                    on_change(status)
+
+    async def kill(self, choose: Callable[[list[Process]], set[int]]) -> None:
+        """Kill what `choose` picks, again and again, because a victim may fork before it dies."""
+        give_up = time.monotonic() + _KILL_PATIENCE_SECONDS
+        while time.monotonic() < give_up:
+            table = snapshot()
+            chosen = choose(table)
+            victims = [each.pid for each in table if each.is_alive and each.pid in chosen]
+            if not victims:
+                break
+            for pid in victims:
+                send(pid, signal.SIGKILL)
+            await self._loop.sleep(0.001)
+        self.reap()
+
+    async def kill_all(self) -> None:
+        # The kernel signals everyone in one step, so not even a fork bomb slips through.
+        send(-1, signal.SIGKILL)
+        doomed = set(pids())
+        await self.kill(lambda _: doomed)

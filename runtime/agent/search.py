@@ -1,0 +1,149 @@
+"""grep and glob. Each search runs in a child, so one that never ends can be killed."""
+
+from __future__ import annotations
+
+import json
+import os
+import re
+import signal
+import stat
+from collections.abc import Callable, Iterator
+
+from gateway_client.contract import errors, paths
+from runtime.agent import confine, linux, processes, walk
+from runtime.agent.commands import Capture
+from runtime.agent.files import MAX_LISTING_CHARACTERS
+from runtime.agent.frames import MAX_JSON_BYTES
+from runtime.agent.globs import Glob
+from runtime.agent.loop import Event, Loop
+from runtime.agent.processes import Processes
+from runtime.agent.records import Reply
+
+_MAX_LINE_CHARACTERS = 1000
+_MAX_READ_CHARACTERS = 16 * 2**20
+_MAX_UNREADABLE = 10
+
+Search = Callable[[list[str]], Iterator[object]]
+
+
+class Searches:
+    def __init__(self, loop: Loop, children: Processes) -> None:
+        self._loop = loop
+        self._children = children
+
+    async def glob(self, _: bytes, path: str, pattern: str, limit: int, timeout: float) -> Reply:
+        if pattern.startswith("/") and not pattern.startswith(path + "/"):
+            raise errors.InvalidRequest(f"pattern: must be relative to {path}, or begin with it")
+        wanted = Glob(pattern.removeprefix(path + "/"))
+
+        def search(unreadable: list[str]) -> Iterator[object]:
+            return (paths.escape_path(entry.path) for entry in _find(path, wanted, unreadable))
+
+        return await self._in_child(search, path, limit, timeout)
+
+    async def grep(
+        self,
+        _: bytes,
+        path: str,
+        pattern: str,
+        glob: str | None,
+        regex: bool,
+        limit: int,
+        timeout: float,
+    ) -> Reply:
+        glob = (glob or "*").removeprefix(path + "/")
+        wanted = Glob(glob if "/" in glob else f"**/{glob}")
+
+        def search(unreadable: list[str]) -> Iterator[object]:
+            try:
+                compiled = re.compile(pattern if regex else re.escape(pattern))
+            except (re.error, OverflowError, RecursionError) as error:
+                raise errors.InvalidRequest(f"pattern: not a regular expression: {error}") from None
+            for entry in _find(path, wanted, unreadable):
+                try:
+                    yield from _grep_file(entry, compiled)
+                except OSError:
+                    unreadable.append(entry.path)
+
+        return await self._in_child(search, path, limit, timeout)
+
+    async def _in_child(self, search: Search, path: str, limit: int, timeout: float) -> Reply:
+        output = Capture(self._loop, MAX_JSON_BYTES)
+
+        def child() -> None:
+            linux.set_name("exec-search")
+            linux.die_first_for_memory()
+            with open(output.write_end, "w") as pipe:
+                json.dump(_answer(search, path, limit), pipe)
+
+        try:
+            pid = self._children.fork(child, output.write_end)
+        except OSError as error:
+            output.finish()
+            raise errors.ProcessLimitReached(f"the search could not start: {error}") from None
+        ended = Event()
+        self._children.watch(pid, lambda status: None if os.WIFSTOPPED(status) else ended.set())
+        timer = self._loop.call_later(timeout, lambda: processes.send(pid, signal.SIGKILL))
+        await ended
+        self._loop.cancel(timer)
+        try:
+            answer = json.loads(output.finish())
+        except ValueError:
+            raise errors.SearchAborted(
+                f"the search was killed or passed its limit of {timeout:g} s;"
+                " simplify pattern or narrow path"
+            ) from None
+        if "error" in answer:
+            raise errors.ERRORS_BY_CODE[answer["code"]](answer["error"])
+        return answer, b""
+
+
+def _answer(search: Search, path: str, limit: int) -> dict[str, object]:
+    matches: list[object] = []
+    unreadable: list[str] = []
+    room, truncated = MAX_LISTING_CHARACTERS, False
+    try:
+        with confine.explained(path):
+            for match in search(unreadable):
+                room -= len(str(match))
+                if truncated := len(matches) == limit or room < 0:
+                    break
+                matches.append(match)
+    except errors.ExecServiceError as error:
+        return {"code": error.code, "error": error.message}
+    shown = [paths.escape_path(each) for each in unreadable[:_MAX_UNREADABLE]]
+    return {"matches": matches, "truncated": truncated, "unreadable": shown}
+
+
+def _find(path: str, wanted: Glob, unreadable: list[str]) -> Iterator[walk.Entry]:
+    """Everything but folders that matches. `path` itself may be a file."""
+    for entry in walk.walk(confine.resolve(path), path):
+        names = paths.escape_path(entry.path[len(path) :]).split("/")[1:]
+        if entry.status is None:
+            unreadable.append(entry.path)
+        elif entry.descend:
+            entry.descend = wanted.may_match_below(names)
+        elif wanted.matches(names or [path.rpartition("/")[2]]):
+            yield entry
+
+
+def _grep_file(entry: walk.Entry, pattern: re.Pattern[str]) -> Iterator[object]:
+    assert entry.status
+    if stat.S_ISREG(entry.status.st_mode):
+        fd = confine.open_regular(entry.directory, entry.name)
+    elif target := confine.input_behind(entry.directory, entry.name):
+        fd = confine.open_file(target)
+    else:
+        return
+    with open(fd, encoding="utf-8-sig", errors="replace", newline="\n") as file:
+        if b"\0" in os.pread(fd, 8192, 0):
+            return
+        number = 1
+        while piece := file.readline(_MAX_READ_CHARACTERS):
+            line = piece.removesuffix("\n").removesuffix("\r")
+            if found := pattern.search(line):
+                is_early = found.end() <= _MAX_LINE_CHARACTERS
+                start = 0 if is_early else max(found.start() - _MAX_LINE_CHARACTERS // 10, 0)
+                text = line[start : start + _MAX_LINE_CHARACTERS]
+                yield {"path": paths.escape_path(entry.path), "line": number, "text": text}
+            number += piece.endswith("\n")

@@ -1,0 +1,1 @@
+"""Sandboxes on the daemon's own machine, run by Podman or bubblewrap."""

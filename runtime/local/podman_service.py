@@ -1,0 +1,74 @@
+"""A Podman API service of the daemon's own, for `dev`. Containers outlive it."""
+
+import contextlib
+import shutil
+import subprocess
+import tempfile
+from pathlib import Path
+
+import trio
+
+from gateway_client.contract.errors import BackendUnavailable
+
+# Health checks keep it busy. If the daemon is killed, it ends by itself after this long.
+_IDLE_SECONDS = 60
+_START_SECONDS = 30
+
+
+def podman_command() -> list[str]:
+    """Podman with the options that this host needs to start containers."""
+    command = ["podman"]
+    if not Path("/run/systemd/system").is_dir():
+        command += ["--cgroup-manager", "cgroupfs"]
+    # crun refuses a host that mounts both versions of cgroups.
+    if Path("/sys/fs/cgroup/unified").is_dir() and shutil.which("runc"):
+        command += ["--runtime", "runc"]
+    return command
+
+
+class PrivatePodmanService(trio.abc.AsyncResource):
+    def __init__(self) -> None:
+        self._folder = Path(tempfile.mkdtemp(prefix="exec-podman-"))
+        self._process: trio.Process | None = None
+        self._starting = trio.Lock()
+
+    async def socket(self) -> Path:
+        """Start the service if it is not running."""
+        path = self._folder / "api.sock"
+        async with self._starting:
+            if self._process is None or self._process.poll() is not None:
+                await self._start(path)
+        return path
+
+    async def aclose(self) -> None:
+        if self._process:
+            self._process.terminate()
+            with trio.move_on_after(5, shield=True):
+                await self._process.wait()
+            self._process.kill()
+        shutil.rmtree(self._folder, ignore_errors=True)
+
+    async def _start(self, path: Path) -> None:
+        log_path = self._folder / "log"
+        await trio.Path(path).unlink(missing_ok=True)
+        serve = ["system", "service", "--time", str(_IDLE_SECONDS), f"unix://{path}"]
+        try:
+            with log_path.open("wb") as log:
+                self._process = await trio.lowlevel.open_process(
+                    [*podman_command(), *serve],
+                    stdin=subprocess.DEVNULL,
+                    stdout=log,
+                    stderr=log,
+                    start_new_session=True,
+                )
+        except FileNotFoundError:
+            raise BackendUnavailable("podman was not found; install podman and runc") from None
+        with trio.move_on_after(_START_SECONDS):
+            while self._process.poll() is None:
+                with contextlib.suppress(OSError):
+                    await (await trio.open_unix_socket(path)).aclose()
+                    return
+                await trio.sleep(0.02)
+        self._process.kill()
+        said = log_path.read_text(errors="replace").strip()[-500:]
+        raise BackendUnavailable(f"podman system service did not start: {said}")

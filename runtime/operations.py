@@ -1,0 +1,85 @@
+"""What the daemon can ask of an agent, and the shape that each answer must have."""
+
+from dataclasses import dataclass
+from typing import Annotated, Generic, Literal, TypeVar
+
+from pydantic import BaseModel, Field
+
+from gateway_client.contract import files
+from gateway_client.contract.fields import Count, OutputPath, Sha256
+
+AnswerT = TypeVar("AnswerT", bound=BaseModel)
+
+
+@dataclass(frozen=True)
+class Operation(Generic[AnswerT]):
+    name: str
+    answer: type[AnswerT]
+
+
+class Done(BaseModel):
+    pass
+
+
+class Refusal(BaseModel):
+    code: str
+    error: str = Field(max_length=20_000)
+
+
+class Configured(BaseModel):
+    commands_started: Annotated[int, Field(ge=0, lt=2**31)]
+
+
+class CommandResult(BaseModel):
+    """The frame's raw part holds stdout, then stderr."""
+
+    exit_code: Annotated[int, Field(ge=0, le=255)]
+    ending: Literal["timeout", "stopped", "disk_full"] | None
+    stdout_size: Count
+    truncated: bool
+    memory_ran_out: bool
+    cleared_background: bool
+    disk_full: bool
+    replayed: bool = False
+
+
+class Lines(BaseModel):
+    total_lines: Count
+    truncated: bool
+
+
+class ScanEntry(BaseModel):
+    path: OutputPath
+    kind: Literal[
+        "file", "symlink", "special_file", "excluded", "not_found", "unreadable", "path_too_long"
+    ]
+    escaped: bool
+    size: Count = 0
+    source: str = ""
+    """How to name the file when asking for its bytes."""
+
+
+class ScanPage(BaseModel):
+    entries: list[ScanEntry]
+    more: bool
+
+
+class Digest(BaseModel):
+    sha256: Sha256
+
+
+CONFIGURE = Operation("configure", Configured)
+HALT = Operation("halt", Done)
+RUN = Operation("run", CommandResult)
+READ_LINES = Operation("read_lines", Lines)
+READ_BYTES = Operation("read_bytes", Done)
+WRITE = Operation("write", Done)
+EDIT = Operation("edit", files.EditFileResponse)
+LIST_DIR = Operation("list_dir", files.ListDirResponse)
+GLOB = Operation("glob", files.GlobFilesResponse)
+GREP = Operation("grep", files.GrepFilesResponse)
+WRITE_INPUT = Operation("write_input", Done)
+LINK_INPUT = Operation("link_input", Done)
+SCAN = Operation("scan", ScanPage)
+READ_CHUNK = Operation("read_chunk", Done)
+HASH_FILE = Operation("hash_file", Digest)

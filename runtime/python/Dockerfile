@@ -1,0 +1,24 @@
+# The default sandbox image. Any Debian-based image can be the base.
+ARG BASE_IMAGE=python:3.12-slim
+FROM ${BASE_IMAGE}
+
+# For builds behind a package mirror. Build arguments are not kept in the image's environment.
+ARG PIP_CERT
+ARG PIP_INDEX_URL
+
+RUN apt-get update \
+    && packages="ca-certificates fonts-wqy-microhei procps" \
+    && { python3 -m pip --version || packages="$packages python3 python3-pip python-is-python3"; } \
+    && DEBIAN_FRONTEND=noninteractive apt-get install -y --no-install-recommends $packages \
+    && rm -rf /var/lib/apt/lists/*
+
+# The image is read-only in a sandbox, so pip installs under $HOME and cannot break the system.
+ENV PIP_BREAK_SYSTEM_PACKAGES=1 \
+    PIP_DISABLE_PIP_VERSION_CHECK=1 \
+    MATPLOTLIBRC=/etc/matplotlibrc
+
+RUN python3 -m pip install --no-cache-dir numpy pandas matplotlib \
+    && printf 'backend: Agg\nfont.family: DejaVu Sans, WenQuanYi Micro Hei\n' > /etc/matplotlibrc
+
+USER 1000:1000
+WORKDIR /workspace

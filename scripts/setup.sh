@@ -1,0 +1,63 @@
+# shellcheck shell=bash
+# Sourced by the other scripts: finds the checkout and installs what a fresh machine lacks.
+
+ROOT=$(cd "$(dirname "${BASH_SOURCE[0]}")/.." && pwd)
+CACHE=${XDG_CACHE_HOME:-$HOME/.cache}/exec-service
+VENV=$ROOT/.venv
+PATH=$VENV/bin:$PATH:$CACHE/minio/bin:/usr/sbin:/sbin
+export AWS_EC2_METADATA_DISABLED=true
+
+say() { printf '==> %s\n' "$*" >&2; }
+die() { printf 'error: %s\n' "$*" >&2; exit 1; }
+
+# install_programs PROGRAM=DEBIAN_PACKAGE...
+install_programs() {
+  local pair missing=()
+  for pair in "$@"; do
+    command -v "${pair%=*}" >/dev/null || missing+=("${pair#*=}")
+  done
+  ((${#missing[@]} == 0)) || install_packages "${missing[@]}"
+}
+
+install_packages() {
+  local sudo=()
+  command -v apt-get >/dev/null ||
+    die "install these with your package manager (the names are Debian's), then try again: $*"
+  if ((EUID != 0)); then
+    sudo -n true 2>/dev/null ||
+      die "run this, then try again: sudo sh -c 'apt-get update && apt-get install -y $*'"
+    sudo=(sudo -n)
+  fi
+  say "Installing system packages: $*"
+  local apt=("${sudo[@]}" env DEBIAN_FRONTEND=noninteractive apt-get -qq -o DPkg::Lock::Timeout=300)
+  "${apt[@]}" update
+  "${apt[@]}" install -y --no-install-recommends "$@" >/dev/null
+}
+
+find_python() {
+  local candidate
+  for candidate in python3 python3.14 python3.13 python3.12 python3.11; do
+    if "$candidate" -c 'import sys; sys.exit(sys.version_info < (3, 11))' 2>/dev/null; then
+      echo "$candidate"
+      return
+    fi
+  done
+  die "Python 3.11 or later is needed; install it and try again"
+}
+
+# make_venv PIP_ARGUMENT...: the project, editable, plus these, at the locked versions.
+make_venv() {
+  local python stamp
+  stamp=$VENV/installed-$({ echo "$ROOT $*"; cat "$ROOT"/{pyproject.toml,requirements-dev.lock}; } |
+    sha256sum | cut -c1-16)
+  [ ! -e "$stamp" ] || return 0
+  if [ ! -x "$VENV/bin/pip" ]; then
+    python=$(find_python)
+    "$python" -c 'import ensurepip' 2>/dev/null || install_packages "$python-venv"
+    "$python" -m venv "$VENV"
+  fi
+  say "Installing Python packages into $VENV"
+  "$VENV/bin/pip" install --quiet --quiet --disable-pip-version-check \
+    --constraint "$ROOT/requirements-dev.lock" --editable "$ROOT" "$@"
+  touch "$stamp"
+}
