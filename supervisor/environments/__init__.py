@@ -1,0 +1,1 @@
+"""Environments, from admission to their usage record."""

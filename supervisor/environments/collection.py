@@ -1,0 +1,170 @@
+"""Stores the outputs of a sandbox whose user code has been stopped."""
+
+import hashlib
+
+from gateway_client.contract import paths
+from gateway_client.contract.environments import Artifact, DestroyOptions, OutputManifest
+from gateway_client.contract.errors import (
+    ArtifactLimitExceeded,
+    ArtifactUploadFailed,
+    ExecServiceError,
+    FileNotFound,
+    PermissionDenied,
+    SandboxRestarted,
+)
+from runtime import operations
+from runtime.operations import ScanEntry
+from runtime.sandbox import ANSWER_SECONDS, FilesLost, Sandbox
+from supervisor.environments import survey
+from supervisor.environments.digest import Digest
+from supervisor.environments.inputs import TRANSFERS_AT_ONCE
+from supervisor.objects.settings import ObjectStorageSettings
+from supervisor.objects.store import ObjectStore
+from supervisor.parallel import for_each
+from supervisor.store.rows import Launch
+
+_MAX_NAMED_SKIPS = 1000
+# The list of files is cut at this many characters for each file that the limits allow.
+_LIST_CHARACTERS_PER_FILE = 2000
+_SLOWEST_HASH_BYTES_PER_SECOND = 2**22
+
+
+class Collection:
+    """One attempt. `manifest` tells what was stored, even if the attempt then failed."""
+
+    def __init__(
+        self,
+        sandbox: Sandbox,
+        store: ObjectStore,
+        limits: ObjectStorageSettings,
+        launch: Launch,
+        prefix: str,
+    ) -> None:
+        self._sandbox = sandbox
+        self._store = store
+        self._limits = limits
+        self._inputs = {item.mount_path: item for item in launch.inputs}
+        self._default_paths = launch.output_paths or paths.OUTPUT_ROOTS
+        self._prefix = prefix
+        self._found = survey.Survey()
+        self._stored: dict[str, Artifact] = {}
+
+    async def run(self, options: DestroyOptions) -> str | None:
+        """Return if the workspace may now be deleted, saying why if results are lost by that."""
+        if not options.persist_outputs:
+            return None
+        roots = survey.outermost(options.output_paths or self._default_paths)
+        allow_partial = options.allow_partial or options.force_destroy
+        self._sandbox.forgive()
+        try:
+            try:
+                await self._collect(roots, allow_partial)
+            except SandboxRestarted:
+                await self._collect(roots, allow_partial)
+        except ExecServiceError as error:
+            if options.force_destroy or isinstance(error, FilesLost):
+                return error.message
+            raise
+        if self._found.losses and not options.allow_partial:
+            return "force_destroy gave up the results that were past a limit or unreadable"
+        return None
+
+    async def _collect(self, roots: list[str], allow_partial: bool) -> None:
+        entries, whole = await self._scan(roots)
+        found = survey.survey(roots, entries, list(self._inputs.values()), whole)
+        found.files = [entry for entry in found.files if await self._is_new_or_edited(entry)]
+        survey.apply_limits(found, self._limits)
+        self._found = found
+        self._require_no_loss(allow_partial)
+        await for_each(found.files, self._upload, TRANSFERS_AT_ONCE)
+        self._require_no_loss(allow_partial)
+
+    @property
+    def manifest(self) -> OutputManifest:
+        found = self._found
+        accounted_for = self._stored.keys() | {each.logical_path for each in found.skipped}
+        unsent = survey.Survey()
+        for entry in found.files:
+            if entry.path not in accounted_for:
+                unsent.skip(entry.path, "upload_failed")
+        harmless = [each for each in found.skipped if each.reason not in survey.LOSSES]
+        skipped = [*found.losses, *unsent.skipped, *harmless]
+        return OutputManifest(
+            artifacts=[self._stored[path] for path in sorted(self._stored)],
+            deleted_paths=[item.mount_path for item in found.deleted],
+            deleted_file_ids=[item.file_id for item in found.deleted],
+            skipped_artifacts=skipped[:_MAX_NAMED_SKIPS],
+            skipped_count=len(skipped),
+            artifacts_partial=len(skipped) > len(harmless),
+        )
+
+    def _require_no_loss(self, allow_partial: bool) -> None:
+        losses = self._found.losses
+        if losses and not allow_partial:
+            first, limits = losses[0], self._limits
+            others = f" (and {len(losses) - 1} more)" if len(losses) > 1 else ""
+            raise ArtifactLimitExceeded(
+                f"{first.logical_path} {survey.LOSSES[first.reason]}{others}. The limits are"
+                f" {limits.max_artifact_files} files, {limits.max_artifact_object_bytes:d} bytes"
+                f" each and {limits.max_artifact_total_bytes:d} in all. The workspace is kept:"
+                " destroy again with narrower output_paths, allow_partial or force_destroy"
+            )
+
+    async def _scan(self, roots: list[str]) -> tuple[list[ScanEntry], bool]:
+        entries: list[ScanEntry] = []
+        most_files = max(self._limits.max_artifact_files, 10_000) + len(self._inputs)
+        room = most_files * _LIST_CHARACTERS_PER_FILE
+        arguments = {"roots": roots, "excluded": survey.EXCLUDED_NAMES}
+        number = 0
+        while room > 0:
+            page, _ = await self._sandbox.ask(operations.SCAN, {**arguments, "page": number})
+            entries += page.entries
+            if not page.more:
+                return entries, True
+            sizes = (len(entry.path) + len(entry.source) + 200 for entry in page.entries)
+            room -= max(sum(sizes), 100_000)
+            number += 1
+        return entries, False
+
+    async def _is_new_or_edited(self, entry: ScanEntry) -> bool:
+        original = self._inputs.get(entry.path)
+        if original is None or original.size_bytes != entry.size:
+            return True
+        patience = ANSWER_SECONDS + entry.size / _SLOWEST_HASH_BYTES_PER_SECOND
+        try:
+            digest, _ = await self._sandbox.ask(
+                operations.HASH_FILE, {"source": entry.source}, patience=patience
+            )
+        except (PermissionDenied, FileNotFound):
+            return True
+        return digest.sha256 != original.sha256
+
+    async def _upload(self, entry: ScanEntry) -> None:
+        digest = Digest()
+
+        async def source(size: int) -> bytes:
+            arguments = {"source": entry.source, "offset": digest.size, "size": size}
+            _, chunk = await self._sandbox.ask(operations.READ_CHUNK, arguments)
+            if len(chunk) != size:
+                raise ArtifactUploadFailed(f"{entry.path} changed while it was being read")
+            await digest.add(chunk)
+            return chunk
+
+        # The same file always gets the same key, so a further attempt leaves no second copy.
+        identity = f"{self._sandbox.spec.sandbox_id}{entry.path}".encode()
+        artifact_id = f"art_{hashlib.sha256(identity).hexdigest()[:32]}"
+        key = self._prefix + artifact_id
+        try:
+            await self._store.upload(key, entry.size, source)
+        except (PermissionDenied, FileNotFound):
+            self._found.skip(entry.path, "unreadable")
+            return
+        original = self._inputs.get(entry.path)
+        self._stored[entry.path] = Artifact(
+            artifact_id=artifact_id,
+            object_key=key,
+            sha256=digest.sha256,
+            size_bytes=digest.size,
+            logical_path=entry.path,
+            file_id=original.file_id if original else None,
+        )

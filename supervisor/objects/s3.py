@@ -1,0 +1,157 @@
+"""An S3-compatible object store. No botocore or httpx exception leaves this file."""
+
+import contextlib
+import io
+from collections.abc import AsyncIterator, Iterator
+from typing import Any
+
+import httpx2
+import trio
+from aiobotocore.config import AioConfig
+from aiobotocore.httpxsession import HttpxSession
+from aiobotocore.session import get_session
+from botocore.exceptions import BotoCoreError, ClientError
+
+from gateway_client.contract.errors import InputObjectMissing, ObjectStorageUnavailable
+from supervisor.objects.settings import ObjectStorageSettings
+from supervisor.objects.store import CHUNK_BYTES, Sink, Source
+from supervisor.parallel import failing_together
+
+PART_BYTES = 8 * CHUNK_BYTES
+_MAX_PARTS = 10_000
+# A part is held whole so that it can be signed and sent again. This bounds them for the daemon.
+_PARTS_IN_MEMORY = 6
+_PARTS_OF_ONE_FILE = 3
+
+
+class _Body(io.BytesIO):
+    """aiobotocore sends a body by iterating over it, which for a plain BytesIO is line by line."""
+
+    def __iter__(self) -> Iterator[bytes]:
+        return iter(lambda: self.read(CHUNK_BYTES), b"")
+
+
+class S3Store:
+    def __init__(self, client: Any, bucket: str) -> None:
+        self._client = client
+        self._bucket = bucket
+        self._memory = trio.Semaphore(_PARTS_IN_MEMORY)
+
+    async def download(self, key: str, sink: Sink) -> None:
+        with _as_outage():
+            try:
+                response = await self._client.get_object(Bucket=self._bucket, Key=key)
+            except self._client.exceptions.NoSuchKey:
+                raise InputObjectMissing(f"there is no object {key}") from None
+            body = response["Body"]
+            try:
+                while chunk := await body.read(CHUNK_BYTES):
+                    await sink(chunk)
+            finally:
+                with trio.move_on_after(1, shield=True):
+                    await body.close()
+
+    async def upload(self, key: str, size: int, source: Source) -> None:
+        if size > PART_BYTES:
+            await self._upload_in_parts({"Bucket": self._bucket, "Key": key}, size, source)
+            return
+        async with self._memory if size > CHUNK_BYTES else contextlib.nullcontext():
+            body = await _gather(source, size)
+            with _as_outage(), body:
+                await self._client.put_object(Bucket=self._bucket, Key=key, Body=body)
+
+    async def delete(self, key: str) -> None:
+        with _as_outage():
+            await self._client.delete_object(Bucket=self._bucket, Key=key)
+
+    async def _upload_in_parts(self, target: dict[str, str], size: int, source: Source) -> None:
+        with _as_outage():
+            started = await self._client.create_multipart_upload(**target)
+        upload = {**target, "UploadId": started["UploadId"]}
+        part_bytes = max(PART_BYTES, -(-size // _MAX_PARTS))
+        remaining = enumerate(range(0, size, part_bytes), 1)
+        reading = trio.Lock()
+        tags: dict[int, str] = {}
+
+        async def send_next_part() -> bool:
+            async with self._memory:
+                async with reading:
+                    number, offset = next(remaining, (0, 0))
+                    if not number:
+                        return False
+                    body = await _gather(source, min(part_bytes, size - offset))
+                with _as_outage(), body:
+                    sent = await self._client.upload_part(**upload, PartNumber=number, Body=body)
+            tags[number] = sent["ETag"]
+            return True
+
+        async def send_parts() -> None:
+            while await send_next_part():
+                pass
+
+        try:
+            async with failing_together() as nursery:
+                for _ in range(_PARTS_OF_ONE_FILE):
+                    nursery.start_soon(send_parts)
+            parts = [{"PartNumber": number, "ETag": tag} for number, tag in sorted(tags.items())]
+            with _as_outage():
+                await self._client.complete_multipart_upload(
+                    **upload, MultipartUpload={"Parts": parts}
+                )
+        except BaseException:
+            with trio.move_on_after(3, shield=True):
+                with contextlib.suppress(ObjectStorageUnavailable), _as_outage():
+                    await self._client.abort_multipart_upload(**upload)
+            raise
+
+
+@contextlib.asynccontextmanager
+async def open_s3(settings: ObjectStorageSettings) -> AsyncIterator[S3Store]:
+    assert settings.bucket
+    config = AioConfig(
+        http_session_cls=HttpxSession,
+        connector_args={"write_timeout": 60, "pool_timeout": 600},
+        max_pool_connections=64,
+        connect_timeout=5,
+        read_timeout=60,
+        retries={"mode": "standard", "total_max_attempts": 3},
+        signature_version="s3v4",
+        # Many S3-compatible stores lack the newer checksums. A signed payload has the store
+        # verify each body's SHA-256 anyway.
+        request_checksum_calculation="when_required",
+        response_checksum_validation="when_required",
+        s3={
+            "addressing_style": "path" if settings.force_path_style else "virtual",
+            "payload_signing_enabled": True,
+        },
+    )
+    async with contextlib.AsyncExitStack() as stack:
+        opening = get_session().create_client(
+            "s3",
+            endpoint_url=settings.endpoint,
+            region_name=settings.region,
+            aws_access_key_id=settings.access_key and settings.access_key.get_secret_value(),
+            aws_secret_access_key=settings.secret_key and settings.secret_key.get_secret_value(),
+            config=config,
+        )
+        try:
+            client = await stack.enter_async_context(opening)
+        except (ValueError, BotoCoreError) as error:
+            raise ObjectStorageUnavailable(f"object_storage: {error}") from error
+        yield S3Store(client, settings.bucket)
+
+
+async def _gather(source: Source, size: int) -> _Body:
+    body = _Body()
+    for offset in range(0, size, CHUNK_BYTES):
+        body.write(await source(min(CHUNK_BYTES, size - offset)))
+    body.seek(0)
+    return body
+
+
+@contextlib.contextmanager
+def _as_outage() -> Iterator[None]:
+    try:
+        yield
+    except (BotoCoreError, ClientError, httpx2.HTTPError) as error:
+        raise ObjectStorageUnavailable(f"the object store failed: {error}") from error

@@ -1,0 +1,58 @@
+"""What an object store does. Bytes pass through in chunks, and are never held whole."""
+
+import io
+import secrets
+from collections.abc import Awaitable, Callable
+from typing import Protocol
+
+import trio
+
+from gateway_client.contract.errors import InputObjectMissing, ObjectStorageUnavailable
+
+CHUNK_BYTES = 2**20
+_PROBE_SECONDS = 5
+
+Sink = Callable[[bytes], Awaitable[None]]
+Source = Callable[[int], Awaitable[bytes]]
+"""Gives exactly the next so many bytes, which are at most CHUNK_BYTES."""
+
+
+class ObjectStore(Protocol):
+    """A fault of the store is raised as ObjectStorageUnavailable."""
+
+    async def download(self, key: str, sink: Sink) -> None:
+        """Pass the object to `sink` in order, or raise InputObjectMissing."""
+
+    async def upload(self, key: str, size: int, source: Source) -> None:
+        """On return the object is durable. If this fails, no part of it is visible."""
+
+    async def delete(self, key: str) -> None: ...
+
+
+async def probe(store: ObjectStore, prefix: str) -> None:
+    """Write, read and delete a small object."""
+    key, content = f"{prefix}.probe-{secrets.token_hex(8)}", secrets.token_bytes(16)
+    sent, received = io.BytesIO(content), io.BytesIO()
+
+    async def source(size: int) -> bytes:
+        return sent.read(size)
+
+    async def sink(chunk: bytes) -> None:
+        received.write(chunk)
+
+    try:
+        with trio.fail_after(_PROBE_SECONDS):
+            await store.upload(key, len(content), source)
+            try:
+                await store.download(key, sink)
+            finally:
+                with trio.move_on_after(1, shield=True):
+                    await store.delete(key)
+    except trio.TooSlowError:
+        raise ObjectStorageUnavailable(
+            f"the object store did not answer within {_PROBE_SECONDS} s"
+        ) from None
+    except InputObjectMissing:
+        pass
+    if received.getvalue() != content:
+        raise ObjectStorageUnavailable("the object store did not return what was written to it")

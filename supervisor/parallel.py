@@ -1,0 +1,34 @@
+"""Concurrent work whose first refusal comes out as itself, and not in an exception group."""
+
+from collections.abc import AsyncIterator, Awaitable, Callable, Iterable
+from contextlib import asynccontextmanager
+from typing import TypeVar
+
+import trio
+
+from gateway_client.contract.errors import ExecServiceError
+
+T = TypeVar("T")
+
+
+@asynccontextmanager
+async def failing_together() -> AsyncIterator[trio.Nursery]:
+    try:
+        async with trio.open_nursery() as nursery:
+            yield nursery
+    except BaseExceptionGroup as group:
+        if all(isinstance(error, ExecServiceError) for error in group.exceptions):
+            raise group.exceptions[0] from None
+        raise
+
+
+async def for_each(items: Iterable[T], work: Callable[[T], Awaitable[None]], width: int) -> None:
+    remaining = iter(items)
+
+    async def worker() -> None:
+        for item in remaining:
+            await work(item)
+
+    async with failing_together() as nursery:
+        for _ in range(width):
+            nursery.start_soon(worker)

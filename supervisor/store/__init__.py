@@ -1,0 +1,1 @@
+"""The service's SQLite database: one module for each table's statements."""

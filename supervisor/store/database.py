@@ -1,0 +1,163 @@
+"""The one connection to the database. No APSW exception leaves this file."""
+
+import fcntl
+import json
+import os
+from collections.abc import AsyncIterator, Callable, Iterator, Mapping
+from contextlib import asynccontextmanager, contextmanager
+from datetime import UTC, datetime
+from pathlib import Path
+from typing import Any, Concatenate, ParamSpec, TypeVar
+
+import apsw
+import trio
+from pydantic import BaseModel, ValidationInfo, field_validator
+
+from gateway_client.contract.errors import DatabaseUnavailable
+from runtime.settings import Settings, anchor
+from supervisor.store.migrations import migrate
+
+P = ParamSpec("P")
+T = TypeVar("T")
+
+_DSN_PREFIX = "sqlite:///"
+_BUSY_MILLISECONDS = 1000
+_QUEUE_SECONDS = 5
+_OUTAGES = (
+    apsw.BusyError,
+    apsw.CantOpenError,
+    apsw.CorruptError,
+    apsw.FullError,
+    apsw.IOError,
+    apsw.LockedError,
+    apsw.NotADBError,
+    apsw.ReadOnlyError,
+)
+
+
+class StorageSettings(Settings):
+    dsn: str = "sqlite:///data/exec_service.db"
+    """Three slashes for a path relative to the config file, four for an absolute one."""
+
+    @field_validator("dsn")
+    @classmethod
+    def _make_absolute(cls, dsn: str, info: ValidationInfo) -> str:
+        if not dsn.startswith(_DSN_PREFIX) or dsn == _DSN_PREFIX or dsn.endswith(":memory:"):
+            raise ValueError("must name a file, as in sqlite:////var/lib/exec-service/state.db")
+        return f"{_DSN_PREFIX}{anchor(Path(dsn.removeprefix(_DSN_PREFIX)), info)}"
+
+    @property
+    def path(self) -> Path:
+        return Path(self.dsn.removeprefix(_DSN_PREFIX))
+
+
+class Transaction:
+    """What a table's functions get. It speaks dictionaries, times and models."""
+
+    def __init__(self, connection: apsw.Connection) -> None:
+        self._connection = connection
+
+    def rows(self, sql: str, *values: object) -> list[dict[str, Any]]:
+        cursor = self._connection.execute(sql, [_to_sql(value) for value in values])
+        names: list[str] = []
+        found = []
+        for row in cursor:
+            names = names or [column[0] for column in cursor.get_description()]
+            found.append(dict(zip(names, row, strict=True)))
+        return found
+
+    def change(self, sql: str, *values: object) -> int:
+        """Return the number of rows changed."""
+        self._connection.execute(sql, [_to_sql(value) for value in values])
+        return self._connection.changes()
+
+    def insert(self, table: str, columns: Mapping[str, object]) -> None:
+        marks = ", ".join("?" * len(columns))
+        self.change(
+            f"INSERT INTO {table} ({', '.join(columns)}) VALUES ({marks})", *columns.values()
+        )
+
+
+class Database:
+    def __init__(self, connection: apsw.Connection) -> None:
+        self._connection = connection
+        self._turn = trio.StrictFIFOLock()
+        self.instance_id: str = connection.execute("SELECT instance_id FROM exec_instance").get
+
+    async def transact(
+        self, work: Callable[Concatenate[Transaction, P], T], /, *args: P.args, **kwargs: P.kwargs
+    ) -> T:
+        """Run `work` as one durable transaction, in a thread.
+
+        Cancellation takes effect only before it begins, so a caller always learns of its commit.
+        """
+
+        def run() -> T:
+            with _as_outage(), self._connection:
+                result = work(Transaction(self._connection), *args, **kwargs)
+            return result  # noqa: RET504
+
+        with trio.move_on_after(_QUEUE_SECONDS):
+            async with self._turn:
+                return await trio.to_thread.run_sync(run)
+        raise DatabaseUnavailable(f"the database has been busy for {_QUEUE_SECONDS} s")
+
+    async def probe(self) -> None:
+        statement = "UPDATE exec_instance SET probed_at = ?"
+        await self.transact(lambda transaction: transaction.change(statement, datetime.now(UTC)))
+
+
+@asynccontextmanager
+async def open_database(path: Path) -> AsyncIterator[Database]:
+    with _sole_daemon(path):
+        await trio.to_thread.run_sync(migrate, path)
+        with _as_outage():
+            connection = apsw.Connection(str(path))
+        try:
+            with _as_outage():
+                connection.set_busy_timeout(_BUSY_MILLISECONDS)
+                connection.pragma("journal_mode", "wal")
+                connection.pragma("synchronous", "full")
+                connection.transaction_mode = "IMMEDIATE"
+                database = Database(connection)
+            yield database
+        finally:
+            connection.close()
+
+
+@contextmanager
+def _sole_daemon(path: Path) -> Iterator[None]:
+    try:
+        path.parent.mkdir(mode=0o700, parents=True, exist_ok=True)
+        lock = os.open(f"{path}.lock", os.O_RDWR | os.O_CREAT, 0o600)
+    except OSError as error:
+        raise DatabaseUnavailable(f"storage.dsn: {error}") from error
+    try:
+        try:
+            fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
+        except BlockingIOError:
+            raise DatabaseUnavailable(f"another daemon is already using {path}") from None
+        # Live environments' variables are in it, so only its owner may read it.
+        if not path.exists():
+            path.touch(mode=0o600)
+        yield
+    finally:
+        os.close(lock)
+
+
+@contextmanager
+def _as_outage() -> Iterator[None]:
+    try:
+        yield
+    except _OUTAGES as error:
+        raise DatabaseUnavailable(f"the database cannot be used: {error}") from error
+
+
+def _to_sql(value: object) -> Any:
+    if isinstance(value, datetime):
+        return value.astimezone(UTC).isoformat(timespec="microseconds")
+    if isinstance(value, BaseModel):
+        return value.model_dump_json()
+    if isinstance(value, dict | list):
+        return json.dumps(value, ensure_ascii=False)
+    return value

@@ -1,0 +1,184 @@
+"""The schema, as migrations that run in order, each in one transaction.
+
+A released migration is never edited: add another. Times are ISO 8601 texts in UTC.
+"""
+
+import secrets
+import sqlite3
+from contextlib import closing
+from pathlib import Path
+
+from sqlite_utils import Database, Migrations
+
+from gateway_client.contract.errors import DatabaseUnavailable
+
+migrations = Migrations("exec_service")
+
+
+def migrate(path: Path) -> None:
+    """Call this only while APSW does not have the file open.
+
+    The two libraries carry separate copies of SQLite that cannot see each other's locks within one
+    process, and the one that closes first would delete the other's write-ahead log.
+    """
+    try:
+        with closing(Database(path)) as database:
+            known = {each.name for each in migrations.pending(Database(memory=True))}
+            if unknown := [m.name for m in migrations.applied(database) if m.name not in known]:
+                raise DatabaseUnavailable(
+                    f"{path} was written by a newer version of the service (it has {unknown[0]})"
+                )
+            migrations.apply(database)
+    except sqlite3.Error as error:
+        raise DatabaseUnavailable(f"{path} cannot be opened: {error}") from error
+
+
+@migrations()
+def m001_first_tables(database: Database) -> None:
+    for statement in _FIRST_TABLES.split(";")[:-1]:
+        database.execute(statement)
+    database.execute("INSERT INTO exec_instance VALUES (?, NULL)", [secrets.token_hex(6)])
+
+
+_FIRST_TABLES = """
+CREATE TABLE exec_instance (
+    instance_id TEXT NOT NULL,
+    probed_at TIMESTAMP
+);
+
+CREATE TABLE exec_environments (
+    environment_id TEXT PRIMARY KEY,
+    backend_type TEXT NOT NULL,
+    backend_id TEXT NOT NULL,
+    resource_ref TEXT,
+    user_id TEXT,
+    thread_id TEXT,
+    resource_class TEXT NOT NULL,
+    image TEXT NOT NULL,
+    state TEXT NOT NULL,
+    created_at TIMESTAMP NOT NULL,
+    started_at TIMESTAMP,
+    last_active_at TIMESTAMP NOT NULL,
+    last_seen_at TIMESTAMP,
+    stopped_at TIMESTAMP,
+    max_runtime_seconds INTEGER,
+    command_count INTEGER NOT NULL DEFAULT 0,
+    idempotency_key TEXT,
+    request_fingerprint TEXT,
+    artifact_prefix TEXT,
+    warm_pool_key TEXT,
+    warm_created_at TIMESTAMP,
+    warm_last_used_at TIMESTAMP,
+    warm_generation INTEGER NOT NULL DEFAULT 0,
+    stop_reason TEXT,
+    estimate_reason TEXT,
+    error TEXT,
+    artifact_upload_error TEXT,
+    artifact_retry_count INTEGER NOT NULL DEFAULT 0,
+    next_retry_at TIMESTAMP,
+    artifact_upload_max_retries INTEGER,
+    artifacts_lost BOOLEAN NOT NULL DEFAULT 0,
+    force_destroy_at TIMESTAMP,
+    budget_snapshot TEXT,
+    stop_order_json TEXT,
+    metadata_json TEXT,
+    output_manifest_json TEXT,
+    CHECK (CASE
+        WHEN state IN ('WARMING', 'WARM_IDLE')
+            THEN coalesce(user_id, thread_id, artifact_prefix, budget_snapshot) IS NULL
+        WHEN state IN ('STOPPED', 'FAILED') THEN 1
+        ELSE user_id IS NOT NULL AND thread_id IS NOT NULL
+    END)
+);
+CREATE INDEX idx_exec_env_user_state ON exec_environments (user_id, state);
+CREATE INDEX idx_exec_env_backend_state ON exec_environments (backend_type, backend_id, state);
+CREATE INDEX idx_exec_env_thread ON exec_environments (thread_id);
+CREATE INDEX idx_exec_env_last_active ON exec_environments (last_active_at);
+CREATE INDEX idx_exec_env_retry ON exec_environments (state, next_retry_at);
+CREATE INDEX idx_exec_env_warm_pool ON exec_environments (state, warm_pool_key, warm_generation);
+CREATE UNIQUE INDEX idx_exec_env_idempotency ON exec_environments (user_id, idempotency_key)
+    WHERE idempotency_key IS NOT NULL;
+
+CREATE TABLE exec_warm_pools (
+    pool_key TEXT PRIMARY KEY,
+    backend_type TEXT NOT NULL,
+    backend_id TEXT NOT NULL,
+    resource_class TEXT NOT NULL,
+    image TEXT NOT NULL,
+    min_idle INTEGER NOT NULL,
+    max_idle INTEGER NOT NULL,
+    current_idle INTEGER NOT NULL DEFAULT 0,
+    current_warming INTEGER NOT NULL DEFAULT 0,
+    enabled BOOLEAN NOT NULL DEFAULT 1,
+    generation INTEGER NOT NULL DEFAULT 0,
+    warm_ttl_seconds INTEGER NOT NULL,
+    idle_timeout_seconds INTEGER NOT NULL,
+    created_at TIMESTAMP NOT NULL,
+    updated_at TIMESTAMP NOT NULL
+);
+CREATE INDEX idx_warm_pools_backend ON exec_warm_pools (backend_type, backend_id, enabled);
+CREATE INDEX idx_warm_pools_resource ON exec_warm_pools (resource_class, image, enabled);
+
+CREATE TABLE exec_pending_usage (
+    id INTEGER PRIMARY KEY AUTOINCREMENT,
+    environment_id TEXT NOT NULL UNIQUE,
+    user_id TEXT NOT NULL,
+    thread_id TEXT NOT NULL,
+    backend_type TEXT NOT NULL,
+    resource_class TEXT NOT NULL,
+    runtime_seconds REAL NOT NULL,
+    command_count INTEGER NOT NULL,
+    usage_estimated BOOLEAN NOT NULL DEFAULT 0,
+    estimate_reason TEXT,
+    usage_start_at TIMESTAMP NOT NULL,
+    usage_end_at TIMESTAMP NOT NULL,
+    artifacts_registered BOOLEAN NOT NULL DEFAULT 0,
+    artifacts_lost BOOLEAN NOT NULL DEFAULT 0,
+    artifact_registration_retry_count INTEGER NOT NULL DEFAULT 0,
+    artifact_registration_error TEXT,
+    artifacts_unregistered BOOLEAN NOT NULL DEFAULT 0,
+    settled INTEGER NOT NULL DEFAULT 0,
+    created_at TIMESTAMP NOT NULL,
+    settled_at TIMESTAMP,
+    budget_snapshot TEXT,
+    output_manifest_json TEXT
+);
+CREATE INDEX idx_pending_usage_settled_created ON exec_pending_usage (settled, created_at);
+CREATE INDEX idx_pending_usage_settled_id ON exec_pending_usage (settled, id);
+CREATE INDEX idx_pending_usage_user_created ON exec_pending_usage (user_id, created_at);
+
+CREATE TABLE exec_backends (
+    backend_id TEXT PRIMARY KEY,
+    backend_type TEXT NOT NULL,
+    enabled BOOLEAN NOT NULL DEFAULT 1,
+    drain BOOLEAN NOT NULL DEFAULT 0,
+    maintenance BOOLEAN NOT NULL DEFAULT 0,
+    healthy BOOLEAN NOT NULL DEFAULT 0,
+    capacity_json TEXT,
+    resource_classes_json TEXT,
+    last_error TEXT,
+    updated_at TIMESTAMP NOT NULL
+);
+
+CREATE TABLE exec_admin_audit_log (
+    id INTEGER PRIMARY KEY AUTOINCREMENT,
+    request_id TEXT NOT NULL,
+    operation TEXT NOT NULL,
+    target_type TEXT,
+    target_id TEXT,
+    actor TEXT NOT NULL,
+    payload_json TEXT,
+    status TEXT NOT NULL,
+    created_at TIMESTAMP NOT NULL
+);
+
+CREATE TABLE exec_auth_nonces (
+    user_id TEXT NOT NULL,
+    nonce TEXT NOT NULL,
+    issued_at INTEGER NOT NULL,
+    expires_at TIMESTAMP NOT NULL,
+    created_at TIMESTAMP NOT NULL,
+    PRIMARY KEY (user_id, nonce)
+) WITHOUT ROWID;
+CREATE INDEX idx_auth_nonces_expires_at ON exec_auth_nonces (expires_at);
+"""

@@ -1,0 +1,26 @@
+"""The nonces of requests that are still young enough to be replayed."""
+
+from datetime import datetime
+
+from gateway_client.contract.auth import AuthContext
+from supervisor.store.database import Transaction
+
+
+def claim(transaction: Transaction, auth: AuthContext, now: datetime, expires_at: datetime) -> bool:
+    """False if this user has used the nonce before."""
+    return (
+        transaction.change(
+            "INSERT INTO exec_auth_nonces (user_id, nonce, issued_at, expires_at, created_at)"
+            " VALUES (?, ?, ?, ?, ?) ON CONFLICT DO NOTHING",
+            *(auth.user_id, auth.nonce, auth.issued_at, expires_at, now),
+        )
+        == 1
+    )
+
+
+def delete_expired(transaction: Transaction, now: datetime, limit: int) -> int:
+    return transaction.change(
+        "DELETE FROM exec_auth_nonces WHERE (user_id, nonce) IN"
+        " (SELECT user_id, nonce FROM exec_auth_nonces WHERE expires_at < ? LIMIT ?)",
+        *(now, limit),
+    )
