@@ -1,0 +1,111 @@
+"""The blocking client. Its methods are ComputeClient's own, run over BlockingIo."""
+
+import functools
+import os
+import ssl
+from collections.abc import Callable, Coroutine, Mapping
+from contextlib import AbstractAsyncContextManager, AbstractContextManager
+from typing import Any, Concatenate, Generic, ParamSpec, Self, TypeVar
+
+from gateway_client.client.compute import ComputeClient
+from gateway_client.client.io import BlockingIo, finish
+from gateway_client.objects.store import Objects
+
+P = ParamSpec("P")
+T = TypeVar("T")
+
+
+class _NeverSuspending(ComputeClient):
+    _io_class = BlockingIo
+
+
+class _BlockingContext(Generic[T]):
+    def __init__(self, manager: AbstractAsyncContextManager[T]) -> None:
+        self._manager = manager
+
+    def __enter__(self) -> T:
+        return finish(self._manager.__aenter__())
+
+    def __exit__(self, *exception: Any) -> bool | None:
+        return finish(self._manager.__aexit__(*exception))
+
+
+def _blocking(
+    method: Callable[Concatenate[ComputeClient, P], Coroutine[Any, Any, T]],
+) -> Callable[Concatenate["SyncComputeClient", P], T]:
+    @functools.wraps(method)
+    def call(self: "SyncComputeClient", /, *args: P.args, **kwargs: P.kwargs) -> T:
+        return finish(method(self._client, *args, **kwargs))
+
+    return call
+
+
+def _blocking_context(
+    method: Callable[Concatenate[ComputeClient, P], AbstractAsyncContextManager[T]],
+) -> Callable[Concatenate["SyncComputeClient", P], AbstractContextManager[T]]:
+    @functools.wraps(method)
+    def call(
+        self: "SyncComputeClient", /, *args: P.args, **kwargs: P.kwargs
+    ) -> _BlockingContext[T]:
+        return _BlockingContext(method(self._client, *args, **kwargs))
+
+    return call
+
+
+class SyncComputeClient:
+    """ComputeClient for blocking code. Threads may share one."""
+
+    def __init__(
+        self,
+        url: str,
+        hmac_secret: str,
+        admin_token: str | None = None,
+        *,
+        objects: Objects | None = None,
+        retry_seconds: float = 15,
+        verify: ssl.SSLContext | bool = True,
+    ) -> None:
+        self._client = _NeverSuspending(
+            url,
+            hmac_secret,
+            admin_token,
+            objects=objects,
+            retry_seconds=retry_seconds,
+            verify=verify,
+        )
+
+    @classmethod
+    def from_env(cls, environ: Mapping[str, str] = os.environ, **options: Any) -> Self:
+        client = cls.__new__(cls)
+        client._client = _NeverSuspending.from_env(environ, **options)
+        return client
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.close()
+
+    job = _blocking_context(ComputeClient.job)
+    close = _blocking(ComputeClient.close)
+    create_environment = _blocking(ComputeClient.create_environment)
+    list_environments = _blocking(ComputeClient.list_environments)
+    get_environment_status = _blocking(ComputeClient.get_environment_status)
+    destroy_environment = _blocking(ComputeClient.destroy_environment)
+    execute_command = _blocking(ComputeClient.execute_command)
+    read_file = _blocking(ComputeClient.read_file)
+    write_file = _blocking(ComputeClient.write_file)
+    edit_file = _blocking(ComputeClient.edit_file)
+    list_dir = _blocking(ComputeClient.list_dir)
+    grep_files = _blocking(ComputeClient.grep_files)
+    glob_files = _blocking(ComputeClient.glob_files)
+    upload_file = _blocking(ComputeClient.upload_file)
+    download_file = _blocking(ComputeClient.download_file)
+    check_health = _blocking(ComputeClient.check_health)
+    check_ready = _blocking(ComputeClient.check_ready)
+    check_poll_available = _blocking(ComputeClient.check_poll_available)
+    readiness = _blocking(ComputeClient.readiness)
+    list_pending_usage = _blocking(ComputeClient.list_pending_usage)
+    mark_usage_settled = _blocking(ComputeClient.mark_usage_settled)
+    mark_artifacts_registered = _blocking(ComputeClient.mark_artifacts_registered)
+    list_all_environments = _blocking(ComputeClient.list_all_environments)

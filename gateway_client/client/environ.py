@@ -1,0 +1,36 @@
+"""Builds a client's settings from environment variables."""
+
+from collections.abc import Mapping
+
+from pydantic import TypeAdapter, ValidationError
+
+from gateway_client.objects.directory import DirectoryObjects
+from gateway_client.objects.s3 import S3Objects
+from gateway_client.objects.store import Objects
+
+
+def required(environ: Mapping[str, str], name: str) -> str:
+    if value := environ.get(name):
+        return value
+    raise ValueError(f"{name} is not set; `exec-service dev --dir DIR` writes it to DIR/.env")
+
+
+def objects_from(environ: Mapping[str, str]) -> Objects:
+    backend = required(environ, "STORAGE_BACKEND")
+    if backend == "directory":
+        return DirectoryObjects(required(environ, "STORAGE_DIRECTORY"))
+    if backend != "s3":
+        raise ValueError(f"STORAGE_BACKEND must be s3 or directory, not {backend!r}")
+    path_style = environ.get("STORAGE_S3_FORCE_PATH_STYLE") or "true"
+    try:
+        force_path_style = TypeAdapter(bool).validate_python(path_style)
+    except ValidationError:
+        raise ValueError("STORAGE_S3_FORCE_PATH_STYLE must be true or false") from None
+    return S3Objects(
+        required(environ, "STORAGE_S3_BUCKET"),
+        endpoint=environ.get("STORAGE_S3_ENDPOINT") or None,
+        region=environ.get("STORAGE_S3_REGION") or "us-east-1",
+        access_key=environ.get("STORAGE_S3_ACCESS_KEY") or None,
+        secret_key=environ.get("STORAGE_S3_SECRET_KEY") or None,
+        force_path_style=force_path_style,
+    )

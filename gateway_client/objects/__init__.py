@@ -1,0 +1,1 @@
+"""The Gateway's access to the object store. These calls block, and are made from threads."""

@@ -1,0 +1,74 @@
+"""Objects in an S3-compatible store. It needs the `storage` extra."""
+
+import contextlib
+from collections.abc import Callable, Iterator
+from typing import BinaryIO
+
+from gateway_client.contract.errors import FileNotFound, ObjectStorageUnavailable
+from gateway_client.objects.store import CHUNK_BYTES
+
+
+class S3Objects:
+    def __init__(
+        self,
+        bucket: str,
+        *,
+        endpoint: str | None = None,
+        region: str = "us-east-1",
+        access_key: str | None = None,
+        secret_key: str | None = None,
+        force_path_style: bool = True,
+    ) -> None:
+        try:
+            from botocore.config import Config
+            from botocore.exceptions import BotoCoreError, ClientError
+            from botocore.session import get_session
+        except ImportError as error:
+            raise ImportError("S3 needs exec-service-gateway-client[storage]") from error
+        config = Config(
+            signature_version="s3v4",
+            connect_timeout=5,
+            retries={"mode": "standard"},
+            request_checksum_calculation="when_required",
+            response_checksum_validation="when_required",
+            # The service checks each input's SHA-256, so a file need not be read twice to sign it.
+            s3={
+                "addressing_style": "path" if force_path_style else "virtual",
+                "payload_signing_enabled": False,
+            },
+        )
+        self._bucket = bucket
+        self._faults = (BotoCoreError, ClientError)
+        self._client = get_session().create_client(
+            "s3",
+            endpoint_url=endpoint,
+            region_name=region,
+            aws_access_key_id=access_key,
+            aws_secret_access_key=secret_key,
+            config=config,
+        )
+
+    def put(self, key: str, content: BinaryIO) -> None:
+        with self._as_outage():
+            self._client.put_object(Bucket=self._bucket, Key=key, Body=content)
+
+    def get(self, key: str, write: Callable[[bytes], object]) -> None:
+        with self._as_outage():
+            try:
+                body = self._client.get_object(Bucket=self._bucket, Key=key)["Body"]
+            except self._client.exceptions.NoSuchKey:
+                raise FileNotFound(f"there is no object {key} in {self._bucket}") from None
+            with contextlib.closing(body):
+                for chunk in body.iter_chunks(CHUNK_BYTES):
+                    write(chunk)
+
+    def delete(self, key: str) -> None:
+        with self._as_outage():
+            self._client.delete_object(Bucket=self._bucket, Key=key)
+
+    @contextlib.contextmanager
+    def _as_outage(self) -> Iterator[None]:
+        try:
+            yield
+        except self._faults as error:
+            raise ObjectStorageUnavailable(f"the object store failed: {error}") from error
