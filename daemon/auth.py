@@ -1,0 +1,97 @@
+"""Checks the signature of a tool call, and the admin token."""
+
+import hmac
+from datetime import UTC, datetime
+from typing import Annotated, Any
+
+from pydantic import AfterValidator, Field, SecretStr, ValidationError
+
+from gateway_client.contract import signing
+from gateway_client.contract.auth import ADMIN_TOKEN_HEADER, AuthContext
+from gateway_client.contract.errors import AuthenticationFailed, InvalidRequest
+from gateway_client.contract.fields import describe
+from runtime.settings import Settings
+from supervisor.clock import Clock
+from supervisor.store import nonces
+from supervisor.store.database import Database
+
+_LEAST_SECRET_LENGTH = 16
+# A nonce outlives its request's window by this much, so the two never race.
+_NONCE_MARGIN_SECONDS = 60
+
+
+def _check_secret(secret: SecretStr) -> SecretStr:
+    text = secret.get_secret_value()
+    if len(text) < _LEAST_SECRET_LENGTH:
+        raise ValueError(f"must have at least {_LEAST_SECRET_LENGTH} characters")
+    if text != text.strip() or not text.isprintable():
+        raise ValueError("must not begin or end with a space, or hold a line break")
+    return secret
+
+
+Secret = Annotated[SecretStr, AfterValidator(_check_secret)]
+
+
+class AuthSettings(Settings):
+    hmac_secret: Secret
+    """Shared with the Gateway. Unset, it is taken from EXECUTION_HMAC_SECRET."""
+    admin_token: Secret
+    """Unset, it is taken from EXECUTION_ADMIN_TOKEN."""
+    ttl_seconds: int = Field(default=300, ge=1, le=86_400)
+    """How old a signed request may be."""
+    max_clock_skew_seconds: int = Field(default=30, ge=0, le=3600)
+    """How far ahead a Gateway's clock may be."""
+
+
+class Authenticator:
+    def __init__(self, settings: AuthSettings, database: Database, clock: Clock) -> None:
+        self._settings = settings
+        self._database = database
+        self._clock = clock
+
+    async def verify(self, method: str, path: str, body: dict[str, Any]) -> AuthContext:
+        """The nonce is stored last, so that only a holder of the secret can cause a write."""
+        auth = _auth_context(body)
+        settings, now = self._settings, self._clock()
+        age = now.timestamp() - auth.issued_at
+        if not -settings.max_clock_skew_seconds <= age <= settings.ttl_seconds:
+            raise AuthenticationFailed(
+                f"auth_context.issued_at: is {abs(age):.0f} s in the"
+                f" {'past' if age > 0 else 'future'}; check both machines' clocks"
+            )
+        try:
+            expected = signing.sign(settings.hmac_secret.get_secret_value(), method, path, body)
+        except ValueError:
+            raise InvalidRequest(
+                f"{_uncarriable_field(body)}: holds a lone surrogate or a number that is not finite"
+            ) from None
+        if not hmac.compare_digest(expected, auth.token):
+            raise AuthenticationFailed("auth_context.token: the signature does not match")
+        expiry = auth.issued_at + settings.ttl_seconds + _NONCE_MARGIN_SECONDS
+        expires_at = datetime.fromtimestamp(expiry, UTC)
+        if not await self._database.transact(nonces.claim, auth, now, expires_at):
+            raise AuthenticationFailed("auth_context.nonce: was already used")
+        return auth
+
+    def verify_admin(self, token: bytes) -> None:
+        if not hmac.compare_digest(token, self._settings.admin_token.get_secret_value().encode()):
+            raise AuthenticationFailed(f"{ADMIN_TOKEN_HEADER}: is missing or wrong")
+
+
+def _auth_context(body: dict[str, Any]) -> AuthContext:
+    if not isinstance(body.get("auth_context"), dict):
+        raise AuthenticationFailed("auth_context: must be given, as an object")
+    try:
+        return AuthContext.model_validate(body["auth_context"])
+    except ValidationError as error:
+        faults = (f"auth_context.{line}" for line in describe(error))
+        raise AuthenticationFailed("; ".join(faults)) from None
+
+
+def _uncarriable_field(body: dict[str, Any]) -> str:
+    for name, value in body.items():
+        try:
+            signing.canonical_json([name, value])
+        except ValueError:
+            return ascii(name[:80]).strip("'")
+    return "body"

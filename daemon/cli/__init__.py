@@ -1,0 +1,100 @@
+"""The `exec-service` command. Each command imports its work late, so that the others start fast."""
+
+from pathlib import Path
+from typing import Annotated, Literal
+
+import typer
+
+app = typer.Typer(
+    help="Runs AI agents' code in sandboxes.",
+    no_args_is_help=True,
+    add_completion=False,
+    pretty_exceptions_enable=False,
+    rich_markup_mode=None,
+)
+
+Runtime = Annotated[
+    Literal["podman", "process"] | None,
+    typer.Option(help="The sandbox runtime. The default is podman with --image, else process."),
+]
+Image = Annotated[str | None, typer.Option(help="The Podman image that sandboxes run.")]
+Overrides = Annotated[
+    list[str] | None,
+    typer.Option("--set", metavar="KEY=VALUE", help="A dotted config key and a YAML value."),
+]
+
+
+@app.command()
+def serve(config: Annotated[Path, typer.Option(metavar="FILE", help="The YAML config.")]) -> None:
+    """Run the production daemon."""
+    from daemon.cli.serve import serve_config
+
+    serve_config(config)
+
+
+@app.command()
+def dev(
+    directory: Annotated[
+        Path, typer.Option("--dir", metavar="DIR", help="Holds all state, and .env for clients.")
+    ],
+    port: Annotated[int | None, typer.Option(help="The default is 9020; 0 takes any.")] = None,
+    runtime: Runtime = None,
+    image: Image = None,
+    overrides: Overrides = None,
+) -> None:
+    """Run the same daemon on embedded defaults, with no set-up."""
+    from daemon.cli.serve import serve_dev
+
+    serve_dev(directory, port, runtime, image, overrides or [])
+
+
+@app.command(context_settings={"allow_interspersed_args": False})
+def run(
+    command: Annotated[
+        list[str], typer.Argument(help="A program and its arguments, or one line for the shell.")
+    ],
+    inputs: Annotated[
+        list[Path] | None,
+        typer.Option("--input", metavar="PATH", help="A file or folder to put in /workspace."),
+    ] = None,
+    output: Annotated[
+        Path, typer.Option(metavar="DIR", help="Where new and edited files are saved.")
+    ] = Path("outputs"),
+    timeout: Annotated[int, typer.Option(min=1, help="Seconds that the command may take.")] = 3600,
+    resource_class: Annotated[str, typer.Option(help="The size of the sandbox.")] = "small",
+    image: Annotated[str | None, typer.Option(help="The name of an allowed image.")] = None,
+    user: Annotated[str, typer.Option(help="The user to whom the usage is recorded.")] = "local",
+    allow_partial: Annotated[
+        bool, typer.Option("--allow-partial", help="Give up outputs that are past a limit.")
+    ] = False,
+    env_file: Annotated[
+        Path | None, typer.Option(metavar="FILE", help="Read the service's variables from here.")
+    ] = None,
+) -> None:
+    """Run one job on the service that EXECUTION_SERVICE_URL names, and exit with its status."""
+    from daemon.cli.job import JobOrder, run_job
+
+    order = JobOrder(
+        command, inputs or [], output, timeout, resource_class, image, user, allow_partial
+    )
+    raise typer.Exit(run_job(order, env_file))
+
+
+@app.command()
+def doctor(
+    config: Annotated[
+        Path | None,
+        typer.Option(metavar="FILE", help="Check this config. Without it, what dev would use."),
+    ] = None,
+    runtime: Runtime = None,
+    image: Image = None,
+    overrides: Overrides = None,
+) -> None:
+    """Check the secrets, runtime, image, limits and store, and say how to mend each fault."""
+    from daemon.cli.checkup import run_checkup
+
+    if config and (runtime or image or overrides):
+        raise typer.BadParameter(
+            "cannot go with --runtime, --image or --set", param_hint="--config"
+        )
+    raise typer.Exit(run_checkup(config, runtime, image, overrides or []))

@@ -1,0 +1,111 @@
+"""The embedded defaults of `dev`, and the .env file that it leaves for clients."""
+
+import os
+import re
+import secrets
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+
+from dotenv import dotenv_values
+
+from daemon.config import SECRET_VARIABLES, Config, ConfigError, Document, build_config, parse_yaml
+from supervisor.environments.settings import DEFAULT_RESOURCE_CLASSES
+
+_NEEDS_NO_QUOTES = re.compile(r"[\w@%+=:,./-]*")
+
+
+def dev_config(
+    directory: Path,
+    port: int | None,
+    runtime: str | None,
+    image: str | None,
+    overrides: Sequence[str],
+) -> Config:
+    document: Document = {
+        "server": {"port": port},
+        "storage": {"dsn": f"sqlite:///{directory.resolve()}/exec_service.db"},
+        "object_storage": {"backend": "directory", "directory": directory / "objects"},
+        "local": {
+            "runtime": runtime or ("podman" if image else "process"),
+            "runtime_root": directory / "sandboxes",
+        },
+        "images": {"default": image},
+        "resource_classes": {name: dict(each) for name, each in DEFAULT_RESOURCE_CLASSES.items()},
+    }
+    for override in overrides:
+        _apply(document, override)
+    env_file = directory / ".env"
+    saved = read_env_file(env_file) if env_file.is_file() else {}
+    kept = {name: saved.get(name) or secrets.token_hex(32) for name in SECRET_VARIABLES.values()}
+    return build_config(document, Path.cwd(), kept)
+
+
+def read_env_file(path: Path) -> dict[str, str]:
+    try:
+        with path.open(encoding="utf-8-sig") as file:
+            values = dotenv_values(stream=file, interpolate=False)
+    except OSError as error:
+        raise ConfigError(f"{path}: {error.strerror}") from None
+    except UnicodeDecodeError:
+        raise ConfigError(f"{path}: is not UTF-8 text; save it as UTF-8") from None
+    return {name: value for name, value in values.items() if value is not None}
+
+
+def write_env_file(path: Path, config: Config, url: str) -> None:
+    """It appears whole, and only once the daemon listens, so a script may wait for it."""
+    lines = (f"{name}={_quoted(value)}\n" for name, value in _client_variables(config, url).items())
+    draft = path.with_name(".env.draft")
+    draft.unlink(missing_ok=True)
+    with open(os.open(draft, os.O_WRONLY | os.O_CREAT, 0o600), "w", encoding="utf-8") as file:
+        file.writelines(lines)
+    draft.replace(path)
+
+
+def _client_variables(config: Config, url: str) -> Mapping[str, str]:
+    storage = config.object_storage
+    variables = {
+        "EXECUTION_SERVICE_URL": url,
+        "EXECUTION_HMAC_SECRET": config.auth.hmac_secret.get_secret_value(),
+        "EXECUTION_ADMIN_TOKEN": config.auth.admin_token.get_secret_value(),
+        "STORAGE_BACKEND": storage.backend,
+    }
+    if storage.backend == "directory":
+        return variables | {"STORAGE_DIRECTORY": str(storage.directory)}
+    return variables | {
+        "STORAGE_S3_ENDPOINT": storage.endpoint or "",
+        "STORAGE_S3_BUCKET": storage.bucket or "",
+        "STORAGE_S3_REGION": storage.region,
+        "STORAGE_S3_ACCESS_KEY": storage.access_key.get_secret_value()
+        if storage.access_key
+        else "",
+        "STORAGE_S3_SECRET_KEY": storage.secret_key.get_secret_value()
+        if storage.secret_key
+        else "",
+        "STORAGE_S3_FORCE_PATH_STYLE": str(storage.force_path_style).lower(),
+    }
+
+
+def _quoted(value: str) -> str:
+    """In a form that a shell and python-dotenv read alike."""
+    if _NEEDS_NO_QUOTES.fullmatch(value):
+        return value
+    if "'" not in value and "\\" not in value:
+        return f"'{value}'"
+    if "$" in value or "`" in value:
+        raise ConfigError("a path or secret with both a quote and a $ cannot go in the .env file")
+    return '"' + value.replace("\\", "\\\\").replace('"', '\\"') + '"'
+
+
+def _apply(document: Document, override: str) -> None:
+    key, equals, text = override.partition("=")
+    *sections, name = key.strip().split(".")
+    if not equals or not name:
+        raise ConfigError(f"--set {key}: write it as KEY=VALUE, such as local.max_envs_per_user=5")
+    for section in sections:
+        document = document.setdefault(section, {})
+        if not isinstance(document, dict):
+            raise ConfigError(f"--set {key}: {section} has no keys below it")
+    try:
+        document[name] = parse_yaml(text)
+    except ConfigError as error:
+        raise ConfigError(f"--set {key}: the value is not YAML: {error}") from None

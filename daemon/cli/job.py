@@ -1,0 +1,143 @@
+"""`run`: one command, with local files in and out. Only its output goes to stdout."""
+
+import os
+import shlex
+import signal
+import sys
+from dataclasses import dataclass
+from pathlib import Path
+
+from rich import progress
+from rich.console import Console
+
+from daemon.cli.dev_config import read_env_file
+from daemon.config import ConfigError
+from gateway_client.client.blocking import SyncComputeClient
+from gateway_client.client.handles import Job
+from gateway_client.contract.commands import ExecuteCommandResponse
+from gateway_client.contract.errors import ComputeUnavailable, ExecServiceError
+
+# As for `env` and `timeout`: the job could not be run, or its results not be brought back.
+SERVICE_FAILED = 125
+INTERRUPTED = 130
+# The command's own timeout comes before the environment's deadline.
+_RUNTIME_MARGIN_SECONDS = 30
+_MAX_NAMED_SKIPS = 10
+
+
+@dataclass(frozen=True)
+class JobOrder:
+    command: list[str]
+    inputs: list[Path]
+    output: Path
+    timeout: int
+    resource_class: str
+    image: str | None
+    user: str
+    allow_partial: bool
+
+
+class _Bars:
+    """One bar for each direction, shown from its first byte to its last."""
+
+    def __init__(self) -> None:
+        self._bar: progress.Progress | None = None
+
+    def __call__(self, direction: str, moved: int, total: int) -> None:
+        if self._bar is None and sys.stderr.isatty() and moved < total:
+            columns = (progress.BarColumn(), progress.DownloadColumn())
+            self._bar = progress.Progress(
+                direction, *columns, progress.TransferSpeedColumn(), console=Console(stderr=True)
+            )
+            self._bar.add_task(direction, total=total)
+            self._bar.start()
+        if self._bar:
+            self._bar.update(self._bar.task_ids[0], completed=moved)
+        if moved >= total:
+            self.close()
+
+    def close(self) -> None:
+        if self._bar:
+            self._bar.stop()
+            self._bar = None
+
+
+def run_job(order: JobOrder, env_file: Path | None) -> int:
+    for number in (signal.SIGINT, signal.SIGTERM, signal.SIGHUP):
+        if number == signal.SIGINT or signal.getsignal(number) != signal.SIG_IGN:
+            signal.signal(number, signal.default_int_handler)
+    bars = _Bars()
+    job = None
+    try:
+        environ = {**os.environ, **(read_env_file(env_file) if env_file else {})}
+        with SyncComputeClient.from_env(environ) as client:
+            if not client.check_health():
+                raise ComputeUnavailable(
+                    f"no service answers at {environ['EXECUTION_SERVICE_URL']}"
+                )
+            with client.job(
+                order.inputs,
+                order.output,
+                user_id=order.user,
+                allow_partial=order.allow_partial,
+                progress=bars,
+                resource_class=order.resource_class,
+                image_ref=order.image,
+                max_runtime_seconds=order.timeout + _RUNTIME_MARGIN_SECONDS,
+            ) as job:
+                status = _execute(client, job, order)
+    except KeyboardInterrupt:
+        status = INTERRUPTED
+    except (ExecServiceError, ConfigError, ValueError, OSError) as error:
+        bars.close()
+        _say(f"error: {error}")
+        status = SERVICE_FAILED
+    bars.close()
+    if job:
+        _summarise(job, order.output)
+    return SERVICE_FAILED if job and job.ended and job.ended.artifacts_lost else status
+
+
+def _execute(client: SyncComputeClient, job: Job, order: JobOrder) -> int:
+    line = order.command[0] if len(order.command) == 1 else shlex.join(order.command)
+    timeout = min(order.timeout, job.created.max_runtime_seconds)
+    try:
+        result = client.execute_command(job, line, timeout_seconds=timeout)
+    except KeyboardInterrupt:
+        _say("interrupted; destroying the environment and saving its outputs")
+        raise
+    _show(result, timeout)
+    return result.exit_code
+
+
+def _show(result: ExecuteCommandResponse, timeout: int) -> None:
+    for stream, text in ((sys.stdout, result.stdout), (sys.stderr, result.stderr)):
+        stream.buffer.write(text.encode())
+        stream.flush()
+    if result.truncated:
+        _say("the output was cut at the service's limit; redirect it to a file to keep it all")
+    if result.timed_out:
+        _say(f"the command was stopped after {timeout} s (--timeout)")
+    for notice in result.notices:
+        _say(notice)
+
+
+def _summarise(job: Job, output: Path) -> None:
+    result = job.ended
+    if result is None:
+        _say(f"the environment {job.environment_id} of user {job.user_id} was not destroyed")
+        return
+    for skipped in result.skipped_artifacts[:_MAX_NAMED_SKIPS]:
+        _say(f"not saved ({skipped.reason}): {skipped.logical_path}")
+    if result.skipped_count > _MAX_NAMED_SKIPS:
+        _say(f"not saved: {result.skipped_count - _MAX_NAMED_SKIPS} more")
+    if result.artifacts_lost:
+        _say("error: the sandbox was lost with its outputs")
+    if len(job.files) < len(result.artifacts):
+        _say(f"the outputs are in the object store, under {job.created.artifact_prefix}")
+    saved = f"{len(job.files)} file{'' if len(job.files) == 1 else 's'} saved in {output}"
+    _say(f"{saved}; {result.usage.runtime_seconds:.2f} s of {result.usage.resource_class} used")
+
+
+def _say(text: str) -> None:
+    print(f"exec-service: {text}", file=sys.stderr, flush=True)

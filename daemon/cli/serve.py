@@ -1,0 +1,55 @@
+"""`serve` and `dev`."""
+
+import contextlib
+import shlex
+import sys
+from collections.abc import Iterator, Sequence
+from functools import partial
+from pathlib import Path
+
+import trio
+
+from daemon.cli.dev_config import dev_config, write_env_file
+from daemon.config import ConfigError, load_config
+from daemon.service import run_service
+from supervisor.tree import TooManyRestarts
+
+
+def serve_config(path: Path) -> None:
+    with _exit_on_failure():
+        trio.run(partial(run_service, load_config(path), is_dev=False, on_ready=lambda _: None))
+
+
+def serve_dev(
+    directory: Path,
+    port: int | None,
+    runtime: str | None,
+    image: str | None,
+    overrides: Sequence[str],
+) -> None:
+    env_file = directory / ".env"
+
+    def on_ready(url: str) -> None:
+        write_env_file(env_file, config, url)
+        print(f"Ready at {url}, with {config.local.runtime} sandboxes. In another terminal:")
+        print(f"  set -a; . {shlex.quote(str(env_file.resolve()))}; set +a")
+        print("  exec-service run -- echo hello", flush=True)
+
+    with _exit_on_failure():
+        config = dev_config(directory, port, runtime, image, overrides)
+        try:
+            directory.mkdir(mode=0o700, parents=True, exist_ok=True)
+            if config.object_storage.backend == "directory":
+                config.object_storage.directory.mkdir(parents=True, exist_ok=True)
+        except OSError as error:
+            raise ConfigError(f"--dir: {error}") from None
+        trio.run(partial(run_service, config, is_dev=True, on_ready=on_ready))
+
+
+@contextlib.contextmanager
+def _exit_on_failure() -> Iterator[None]:
+    try:
+        yield
+    except (ConfigError, TooManyRestarts) as error:
+        print(f"error: {error}", file=sys.stderr)
+        raise SystemExit(2 if isinstance(error, ConfigError) else 1) from None

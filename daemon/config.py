@@ -1,0 +1,143 @@
+"""The config file: each component's settings under one key, read from YAML."""
+
+import os
+import re
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any, Literal
+
+import yaml
+from pydantic import Field, ValidationError
+
+from daemon.auth import AuthSettings
+from daemon.http.server import ServerSettings
+from daemon.logs import LogSettings
+from gateway_client.contract.fields import describe
+from runtime.local.settings import LocalSettings
+from runtime.settings import Settings
+from supervisor.environments.settings import (
+    DEFAULT_RESOURCE_CLASSES,
+    ImageSettings,
+    LimitSettings,
+    ResourceClass,
+)
+from supervisor.objects.settings import ObjectStorageSettings
+from supervisor.store.database import StorageSettings
+from supervisor.tree import RestartSettings
+
+Document = dict[str, Any]
+
+SECRET_VARIABLES = {"hmac_secret": "EXECUTION_HMAC_SECRET", "admin_token": "EXECUTION_ADMIN_TOKEN"}
+
+_VARIABLE = re.compile(r"\$\$\{|\$\{(?P<name>\w+)(?::-(?P<default>[^}]*))?\}|\$\{")
+
+# An absent section is validated as an empty one, so its faults are reported under its name.
+_SECTION: Any = Field(default_factory=dict)
+
+
+class ConfigError(Exception):
+    """The daemon cannot start as configured. The message names the key and the mend."""
+
+
+class Config(Settings):
+    backend_mode: Literal["local"] = "local"
+    server: ServerSettings = _SECTION
+    auth: AuthSettings = _SECTION
+    storage: StorageSettings = _SECTION
+    object_storage: ObjectStorageSettings = _SECTION
+    local: LocalSettings = _SECTION
+    images: ImageSettings = _SECTION
+    resource_classes: dict[str, ResourceClass] = Field(
+        default=DEFAULT_RESOURCE_CLASSES, min_length=1
+    )
+    limits: LimitSettings = _SECTION
+    logging: LogSettings = _SECTION
+    supervisor: RestartSettings = _SECTION
+
+
+def load_config(path: Path, environ: Mapping[str, str] = os.environ) -> Config:
+    try:
+        document = parse_yaml(path.read_bytes())
+        if not isinstance(document, dict):
+            raise ConfigError("must be a mapping of keys, such as `object_storage:`")
+        return build_config(_expand(document, environ, ""), path.parent, environ)
+    except OSError as error:
+        raise ConfigError(f"{path}: {error.strerror}") from None
+    except ConfigError as error:
+        raise ConfigError(f"{path}: {error}") from None
+
+
+def build_config(document: Document, base: Path, environ: Mapping[str, str]) -> Config:
+    auth = document.get("auth") or {}
+    if isinstance(auth, dict):
+        secrets = {
+            key: auth.get(key) or environ.get(name) for key, name in SECRET_VARIABLES.items()
+        }
+        document = {**document, "auth": auth | secrets}
+    try:
+        return Config.model_validate(document, context={"base": base})
+    except ValidationError as error:
+        lines = describe(error)
+    for key, name in SECRET_VARIABLES.items():
+        missing = f"auth.{key}: Field required"
+        lines = [
+            line.replace(missing, f"auth.{key}: is missing; set it or {name}") for line in lines
+        ]
+    raise ConfigError("\n".join(lines))
+
+
+def parse_yaml(text: str | bytes) -> Any:
+    try:
+        return yaml.load(text, _Loader)
+    except yaml.MarkedYAMLError as error:
+        # The error's own text quotes the line, which may hold a secret.
+        line = f"line {error.problem_mark.line + 1}: " if error.problem_mark else ""
+        raise ConfigError(f"{line}{error.problem}") from None
+    except yaml.YAMLError as error:
+        raise ConfigError(f"is not UTF-8 text: {str(error).splitlines()[0]}") from None
+    except RecursionError:
+        raise ConfigError("is nested too deeply") from None
+
+
+class _Loader(yaml.SafeLoader):
+    """Refuses repeated keys, and leaves scalars as text for the settings models to convert.
+
+    YAML's own conversions would read the secret 0123 as 83 and the region `no` as false.
+    """
+
+    def construct_mapping(self, node: yaml.MappingNode, deep: bool = False) -> dict[Any, Any]:
+        seen = set()
+        for key, _ in node.value:
+            if isinstance(key, yaml.ScalarNode):
+                if key.value in seen:
+                    raise ConfigError(f"line {key.start_mark.line + 1}: {key.value} is given twice")
+                seen.add(key.value)
+        return super().construct_mapping(node, deep)
+
+
+for _kind in ("bool", "int", "float", "timestamp"):
+    _Loader.add_constructor(f"tag:yaml.org,2002:{_kind}", lambda _, node: node.value)
+
+
+def _expand(value: Any, environ: Mapping[str, str], key: str) -> Any:
+    """Variables are filled in after parsing, so their values stay text whatever they hold."""
+
+    def substitute(match: re.Match[str]) -> str:
+        name, default = match["name"], match["default"]
+        if match[0] == "$${":
+            return "${"
+        if name is None:
+            raise ConfigError(
+                f"{key}: write ${{NAME}}, ${{NAME:-default}}, or $${{ for a plain ${{"
+            )
+        if default is None and name not in environ:
+            raise ConfigError(f"{key}: the variable {name} is not set")
+        return environ.get(name) or default or ""
+
+    if key.count(".") > 16:
+        raise ConfigError(f"{key}: is nested too deeply")
+    if isinstance(value, dict):
+        return {k: _expand(v, environ, f"{key}.{k}".lstrip(".")) for k, v in value.items()}
+    if isinstance(value, list):
+        return [_expand(item, environ, f"{key}.{index}") for index, item in enumerate(value)]
+    return _VARIABLE.sub(substitute, value) if isinstance(value, str) else value

@@ -1,0 +1,172 @@
+"""The ASGI application. Every request gets its id, limits, error form and log line here.
+
+Tool calls go straight to their handler, because they are the hot path. Quart serves the rest.
+"""
+
+import contextlib
+import re
+import secrets
+import time
+from dataclasses import dataclass
+from typing import Any
+
+import structlog
+import trio
+from hypercorn.typing import ASGIReceiveCallable, ASGISendCallable, HTTPScope, Scope
+from quart_trio import QuartTrio
+
+from daemon.http.bodies import BodyReader, ClientGone, parse_object
+from daemon.http.tools import ToolRoutes
+from gateway_client.contract import errors
+from gateway_client.contract.errors import ExecServiceError
+from gateway_client.contract.fields import ErrorResponse
+
+MAX_ADMIN_BODY_BYTES = 2**20
+_LINGER_SECONDS = 5
+_USABLE_REQUEST_ID = re.compile(rb"[\w.-]{1,64}")
+_PROBES = ("/health", "/ready")
+
+log = structlog.get_logger()
+
+
+@dataclass
+class _Exchange:
+    scope: HTTPScope
+    body: BodyReader
+    send: ASGISendCallable
+    request_id: str
+    status: int | None = None
+    """Set once the response has begun."""
+
+    async def forward(self, message: Any) -> None:
+        if message["type"] == "http.response.start":
+            self.status = message["status"]
+            message["headers"] = [*message["headers"], (b"x-request-id", self.request_id.encode())]
+        await self.send(message)
+
+    async def respond(self, status: int, content: bytes) -> None:
+        headers = [
+            (b"content-type", b"application/json"),
+            (b"content-length", b"%d" % len(content)),
+        ]
+        if self.body.is_done:
+            await self.forward(
+                {"type": "http.response.start", "status": status, "headers": headers}
+            )
+            await self.forward({"type": "http.response.body", "body": content})
+            return
+        # The client is still sending. Closing now would reset the connection and lose the answer,
+        # and Hypercorn hangs unless what it has read is taken from it.
+        headers.append((b"connection", b"close"))
+        await self.forward({"type": "http.response.start", "status": status, "headers": headers})
+        await self.forward({"type": "http.response.body", "body": content, "more_body": True})
+        with trio.move_on_after(_LINGER_SECONDS), contextlib.suppress(ClientGone):
+            await self.body.discard()
+        async with trio.open_nursery() as nursery:
+            nursery.start_soon(self._discard_quietly)
+            await self.forward({"type": "http.response.body", "body": b""})
+            nursery.cancel_scope.relative_deadline = 1
+
+    async def _discard_quietly(self) -> None:
+        with contextlib.suppress(ClientGone):
+            await self.body.discard()
+
+
+class Edge:
+    def __init__(
+        self,
+        tools: ToolRoutes,
+        others: QuartTrio,
+        max_tool_body_bytes: int,
+    ) -> None:
+        self._tools = tools
+        self._others = others
+        self._max_tool_body_bytes = max_tool_body_bytes
+
+    async def __call__(
+        self, scope: Scope, receive: ASGIReceiveCallable, send: ASGISendCallable
+    ) -> None:
+        if scope["type"] != "http":
+            await send({"type": "websocket.close", "code": 1008, "reason": None})
+            return
+        started = time.perf_counter()
+        headers = dict(scope["headers"])
+        offered = headers.get(b"x-request-id", b"")
+        usable = _USABLE_REQUEST_ID.fullmatch(offered)
+        request_id = offered.decode() if usable else f"req_{secrets.token_hex(10)}"
+        operation = scope["path"].removeprefix("/tools/")[:100]
+        structlog.contextvars.bind_contextvars(request_id=request_id, operation=operation)
+        exchange = _Exchange(scope, BodyReader(receive), send, request_id)
+        try:
+            failure = await self._attempt(exchange, headers)
+        except ClientGone:
+            return
+        if failure and exchange.status is None:
+            await exchange.respond(failure.status, _error_body(failure, request_id))
+        _log_request(exchange, failure, started)
+
+    async def _attempt(
+        self, exchange: _Exchange, headers: dict[bytes, bytes]
+    ) -> ExecServiceError | None:
+        try:
+            await self._route(exchange, headers)
+        except ExecServiceError as error:
+            return error
+        except ClientGone:
+            raise
+        except Exception:
+            log.exception("a request failed unexpectedly")
+            return errors.InternalError("the service failed; its log has the details")
+        return None
+
+    async def _route(self, exchange: _Exchange, headers: dict[bytes, bytes]) -> None:
+        method, path = exchange.scope["method"], exchange.scope["path"]
+        declared = int(headers.get(b"content-length", 0))
+        if path.startswith("/tools/"):
+            tool = self._tools.find(method, path)
+            body = parse_object(await exchange.body.read(declared, self._max_tool_body_bytes))
+            await exchange.respond(200, await self._tools.call(tool, body, exchange.request_id))
+            return
+        content = await exchange.body.read(declared, MAX_ADMIN_BODY_BYTES)
+        await self._pass_to_quart(exchange, content)
+
+    async def _pass_to_quart(self, exchange: _Exchange, content: bytes) -> None:
+        unread = [{"type": "http.request", "body": content, "more_body": False}]
+        state = exchange.scope["state"]
+
+        # Quart is never told of a disconnect, on which it would cancel the handler half way.
+        async def receive() -> Any:
+            return unread.pop() if unread else await trio.sleep_forever()
+
+        async def send(message: Any) -> None:
+            if "error" not in state:
+                await exchange.forward(message)
+
+        await self._others(exchange.scope, receive, send)
+        if "error" in state:
+            raise state["error"]
+
+
+def _error_body(error: ExecServiceError, request_id: str) -> bytes:
+    response = ErrorResponse(
+        error=error.message.encode(errors="backslashreplace").decode(),
+        code=error.code,
+        request_id=request_id,
+        environment_id=error.environment_id,
+        state=error.state,
+    )
+    return response.model_dump_json(exclude_none=True).encode()
+
+
+def _log_request(exchange: _Exchange, failure: ExecServiceError | None, started: float) -> None:
+    write = log.info
+    if exchange.scope["path"] in _PROBES and not failure:
+        write = log.debug
+    elif failure and (failure.status >= 500 or failure.status == 401):
+        write = log.error
+    write(
+        "request",
+        status=exchange.status,
+        duration_ms=round((time.perf_counter() - started) * 1000, 2),
+        error=f"{failure.code}: {failure.message[:500]}" if failure else None,
+    )

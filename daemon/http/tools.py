@@ -1,0 +1,129 @@
+"""`POST /tools/<name>`: authenticate, validate, and ask the control plane."""
+
+from collections.abc import Awaitable, Callable
+from dataclasses import dataclass
+from functools import partial
+from typing import Any
+
+from pydantic import ValidationError
+from structlog.contextvars import bind_contextvars
+
+from daemon import logs
+from daemon.auth import Authenticator
+from gateway_client.contract import environments, tools
+from gateway_client.contract.auth import AuthContext
+from gateway_client.contract.commands import ExecuteCommandRequest, ExecuteCommandResponse
+from gateway_client.contract.errors import MethodNotAllowed, NotFound
+from gateway_client.contract.fields import EnvironmentRequest, ResponseModel, as_request_error
+from gateway_client.contract.tools import Tool
+from supervisor.clock import Clock
+from supervisor.environments.manager import ResourceManager
+from supervisor.environments.tools import SandboxTools
+from supervisor.store.audit import Actor
+from supervisor.store.rows import StopOrder
+
+_LOGGED_FIELDS = ("path", "remote_path", "bytes_written", "size")
+
+
+@dataclass(frozen=True)
+class Caller:
+    auth: AuthContext
+    request_id: str
+
+
+Handler = Callable[[Caller, Any], Awaitable[ResponseModel]]
+
+
+class ToolRoutes:
+    def __init__(
+        self, authenticator: Authenticator, manager: ResourceManager, clock: Clock
+    ) -> None:
+        self._authenticator = authenticator
+        self._manager = manager
+        self._clock = clock
+        self._by_path = {tool.path: tool for tool in tools.TOOLS}
+        own: dict[str, Handler] = {
+            tools.CREATE_ENVIRONMENT.name: self._create,
+            tools.LIST_ENVIRONMENTS.name: self._list,
+            tools.GET_ENVIRONMENT_STATUS.name: self._status,
+            tools.DESTROY_ENVIRONMENT.name: self._destroy,
+            tools.EXECUTE_COMMAND.name: self._execute,
+        }
+        # Every other tool is the method of SandboxTools that has its name.
+        self._handlers: dict[str, Handler] = {
+            tool.name: own.get(tool.name)
+            or partial(self._in_sandbox, getattr(SandboxTools, tool.name))
+            for tool in tools.TOOLS
+        }
+
+    def find(self, method: str, path: str) -> Tool[Any, Any]:
+        if path not in self._by_path:
+            raise NotFound(f"there is no such tool; the tools are {', '.join(self._handlers)}")
+        if method != "POST":
+            raise MethodNotAllowed("tools take POST")
+        return self._by_path[path]
+
+    async def call(self, tool: Tool[Any, Any], body: dict[str, Any], request_id: str) -> bytes:
+        auth = await self._authenticator.verify("POST", tool.path, body)
+        bind_contextvars(user_id=auth.user_id, thread_id=auth.thread_id)
+        del body["auth_context"]
+        try:
+            request = tool.request.model_validate(body)
+        except ValidationError as error:
+            raise as_request_error(error) from None
+        _log_fields_of(request)
+        response = await self._handlers[tool.name](Caller(auth, request_id), request)
+        _log_fields_of(response)
+        # By the declared model, so that a subclass's further fields stay inside the service.
+        content: bytes = tool.response.__pydantic_serializer__.to_json(response)
+        return content
+
+    async def _create(
+        self, caller: Caller, request: environments.CreateEnvironmentRequest
+    ) -> environments.CreateEnvironmentResponse:
+        row = await self._manager.create(caller.auth, request)
+        derived = {"status": row.state.lower(), "from_warm_pool": row.warm_last_used_at is not None}
+        return environments.CreateEnvironmentResponse.model_validate(dict(row) | derived)
+
+    async def _list(
+        self, caller: Caller, request: environments.ListEnvironmentsRequest
+    ) -> environments.ListEnvironmentsResponse:
+        found = await self._manager.of_user(caller.auth.user_id, request.include_finished)
+        return environments.ListEnvironmentsResponse(environments=found)
+
+    async def _status(
+        self, caller: Caller, request: EnvironmentRequest
+    ) -> environments.EnvironmentStatus:
+        row = await self._manager.look_up(caller.auth, request.environment_id)
+        return row.detail(self._clock())
+
+    async def _destroy(
+        self, caller: Caller, request: environments.DestroyEnvironmentRequest
+    ) -> environments.DestroyEnvironmentResponse:
+        actor = Actor(name=f"user:{caller.auth.user_id}", request_id=caller.request_id)
+        order = StopOrder(options=request, actor=actor)
+        return await self._manager.destroy(caller.auth, request.environment_id, order)
+
+    async def _execute(
+        self, caller: Caller, request: ExecuteCommandRequest
+    ) -> ExecuteCommandResponse:
+        bind_contextvars(**logs.command_fields(request.command))
+        result: ExecuteCommandResponse = await self._in_sandbox(
+            SandboxTools.execute_command, caller, request
+        )
+        bind_contextvars(**logs.output_fields(result.exit_code, result.stdout, result.stderr))
+        return result
+
+    async def _in_sandbox(
+        self,
+        method: Callable[[SandboxTools, Any], Awaitable[Any]],
+        caller: Caller,
+        request: EnvironmentRequest,
+    ) -> Any:
+        environment = await self._manager.live(caller.auth, request.environment_id)
+        return await environment.call(lambda sandbox_tools: method(sandbox_tools, request))
+
+
+def _log_fields_of(model: object) -> None:
+    fields = vars(model)
+    bind_contextvars(**{name: fields[name] for name in _LOGGED_FIELDS if name in fields})

@@ -1,0 +1,98 @@
+"""JSON logs on stderr, one object a line, with no secret and no user content."""
+
+import hashlib
+import logging
+import re
+import sys
+from collections.abc import Iterable, MutableMapping
+from typing import Any, Literal
+
+import structlog
+
+from runtime.settings import Settings
+
+FIELDS = (
+    *("request_id", "environment_id", "user_id", "thread_id", "backend_type", "backend_id"),
+    *("resource_ref", "operation", "status", "duration_ms", "resource_class", "error"),
+)
+
+_COMMAND_PREVIEW_CHARACTERS = 64
+_STDERR_PREVIEW_CHARACTERS = 256
+_HIDDEN = "[redacted]"
+
+_VALUE = r"""(?:"[^"]*"?|'[^']*'?|\S+)"""
+_SENSITIVE = r"(?:token|secret|passw(?:or)?d|pwd|key|credential|authorization)[\w-]{0,40}"
+# The first group of whichever pattern matches is kept, and the rest is hidden.
+_SECRET_PATTERNS = re.compile(
+    rf"""(?i:({_SENSITIVE}["']?\s*[=:]\s*)(?:(?:bearer|basic)\s+)?{_VALUE})"""
+    rf"|(?i:(--?[\w-]{{0,40}}{_SENSITIVE}\s+|\bbearer\s+|\s(?:-u|--user)\s+){_VALUE})"
+    rf"|(\b[A-Z_][A-Z0-9_]{{0,80}}=){_VALUE}"
+    r"|(://)[^\s/@]+(?=@)"
+    r"|()\b(?:sk-|gh[pousr]_|xox[abp]-|AKIA|ASIA|eyJ|hf_)[\w.-]{8,}"
+)
+
+Event = MutableMapping[str, Any]
+
+
+class LogSettings(Settings):
+    level: Literal["debug", "info", "warning", "error"] = "info"
+
+
+def configure_logs(settings: LogSettings, secrets: Iterable[str]) -> None:
+    known = [secret for secret in secrets if len(secret) >= 8]
+
+    def complete(_: object, __: str, event: Event) -> Event:
+        for name, value in event.items():
+            if isinstance(value, str):
+                for secret in known:
+                    value = event[name] = value.replace(secret, _HIDDEN)
+        return dict.fromkeys(FIELDS) | dict(event)
+
+    processors: list[structlog.typing.Processor] = [
+        structlog.contextvars.merge_contextvars,
+        structlog.processors.add_log_level,
+        structlog.processors.TimeStamper(fmt="iso"),
+        structlog.processors.format_exc_info,
+        complete,
+        structlog.processors.JSONRenderer(),
+    ]
+    structlog.configure(
+        processors=processors,
+        wrapper_class=structlog.make_filtering_bound_logger(settings.level),
+        logger_factory=structlog.WriteLoggerFactory(sys.stderr),
+        cache_logger_on_first_use=True,
+    )
+    # Libraries log only from warnings up: below that, botocore prints credentials and bodies.
+    handler = logging.StreamHandler(sys.stderr)
+    handler.setFormatter(
+        structlog.stdlib.ProcessorFormatter(
+            processors=[structlog.stdlib.ProcessorFormatter.remove_processors_meta, *processors]
+        )
+    )
+    logging.basicConfig(level=logging.WARNING, handlers=[handler], force=True)
+    logging.captureWarnings(True)
+
+
+def command_fields(command: str) -> dict[str, object]:
+    """Only the start of the first line is shown. What follows is often a file's content."""
+    first_line = command.lstrip()[:1024].partition("\n")[0]
+    return {
+        "command_sha256": hashlib.sha256(command.encode()).hexdigest(),
+        "command_length": len(command),
+        "command_preview": redact(first_line, _COMMAND_PREVIEW_CHARACTERS),
+    }
+
+
+def output_fields(exit_code: int, stdout: str, stderr: str) -> dict[str, object]:
+    return {
+        "exit_code": exit_code,
+        "stdout_bytes": len(stdout.encode()),
+        "stderr_bytes": len(stderr.encode()),
+        "stderr_preview": redact(stderr, _STDERR_PREVIEW_CHARACTERS),
+    }
+
+
+def redact(text: str, limit: int) -> str:
+    """Cut after hiding, so that a secret across the cut is still recognised."""
+    hidden = _SECRET_PATTERNS.sub(lambda m: m[m.lastindex or 0] + _HIDDEN, text[: limit + 256])
+    return hidden[:limit]

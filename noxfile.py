@@ -1,0 +1,62 @@
+"""The project's checks. They run in the environment that scripts/test makes."""
+
+import nox
+
+nox.options.default_venv_backend = "none"
+nox.options.sessions = ["lint", "types", "unit", "integration"]
+
+SHELL_SCRIPTS = [
+    ".ci/run",
+    "scripts/build-image",
+    "scripts/demo",
+    "scripts/setup.sh",
+    "scripts/test",
+]
+
+
+@nox.session
+def lint(session: nox.Session) -> None:
+    session.run("ruff", "check", ".")
+    session.run("ruff", "format", "--check", ".")
+    session.run("lint-imports", "--no-logo")
+    session.run("shellcheck", *SHELL_SCRIPTS)
+
+
+@nox.session
+def types(session: nox.Session) -> None:
+    session.run("mypy")
+
+
+@nox.session
+def unit(session: nox.Session) -> None:
+    """Tests that need no sandbox and no server."""
+    session.run(
+        "pytest", "-q", "--ignore=tests/conformance", "--ignore=tests/system", *session.posargs
+    )
+
+
+@nox.session
+def integration(session: nox.Session) -> None:
+    """The real daemon, on every runtime, against MinIO."""
+    session.run("pytest", "-q", "tests/conformance", "tests/system", *session.posargs)
+
+
+@nox.session
+def bench(session: nox.Session) -> None:
+    session.run("python", "-m", "benchmarks", *session.posargs)
+
+
+@nox.session
+def docs(session: nox.Session) -> None:
+    """Write the reference pages again from the models."""
+    session.run("python", "-m", "scripts.reference")
+
+
+@nox.session
+def lock(session: nox.Session) -> None:
+    """Bring the lock in line with pyproject.toml. `-- --upgrade` also takes newer versions."""
+    session.run(
+        *("uv", "pip", "compile", "--quiet", "--universal", "--python-version=3.11"),
+        *("--no-header", "--no-annotate", "--group=dev", "pyproject.toml"),
+        *("--output-file=requirements-dev.lock", *session.posargs),
+    )
