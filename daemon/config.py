@@ -71,7 +71,8 @@ def build_config(document: Document, base: Path, environ: Mapping[str, str]) -> 
     auth = document.get("auth") or {}
     if isinstance(auth, dict):
         secrets = {
-            key: auth.get(key) or environ.get(name) for key, name in SECRET_VARIABLES.items()
+            key: auth.get(key) or environ.get(name) or None
+            for key, name in SECRET_VARIABLES.items()
         }
         document = {**document, "auth": auth | secrets}
     try:

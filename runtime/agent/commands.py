@@ -15,6 +15,8 @@ from runtime.agent.processes import Processes
 
 _F_GETPIPE_SZ = 1032
 _START_ATTEMPTS = 4
+# A keeper, a shell and a short pipeline.
+_PROCESSES_FOR_A_COMMAND = 5
 
 
 class Capture:
@@ -113,6 +115,8 @@ class Commands:
     async def _see_through(
         self, command: Command, job: dict[str, object], streams: tuple[int, ...], may_write: bool
     ) -> None:
+        if self._is_crowded():
+            command.cleared_background = await self._clear_background()
         for _ in range(_START_ATTEMPTS):
             if command.ending:
                 return
@@ -133,6 +137,14 @@ class Commands:
         raise ProcessLimitReached(
             "running commands use all of this environment's processes; wait for one to end"
         )
+
+    def _is_crowded(self) -> bool:
+        """Whether a shell might start, only to fail at its first fork."""
+        limit = self.rlimits.get(resource.RLIMIT_NPROC)
+        if limit is None or not self.any_process_alive:
+            return False
+        used = 1 + sum(process.threads for process in processes.snapshot())
+        return used + _PROCESSES_FOR_A_COMMAND > limit
 
     def _take_keeper(self, may_write: bool) -> Keeper:
         if not may_write:

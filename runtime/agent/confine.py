@@ -76,6 +76,9 @@ def input_behind(directory: int, name: str) -> str | None:
 def parent_of(real: str, *, create: bool = False) -> Iterator[tuple[int, str]]:
     """A descriptor of the folder that holds `real`, and the name in it."""
     *folders, name = real[1:].split("/")
+    # Found out first, so that a refused write leaves no new folders.
+    if create and any(len(os.fsencode(each)) > paths.MAX_NAME_BYTES for each in (*folders, name)):
+        raise OSError(errno.ENAMETOOLONG, "name too long")
     directory = os.open("/", _STEP)
     try:
         for folder in folders:

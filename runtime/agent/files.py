@@ -73,11 +73,12 @@ class Files:
             real = confine.resolve(path, to_write=True)
             await self._disk.require(len(new), path)
             content = _read_whole(real, max_bytes, path)
+            if old not in content:
+                # Models write \n whatever the file has.
+                old, new = _with_crlf(old), _with_crlf(new)
             count = content.count(old)
             if count == 0:
-                crlf = b"\r" not in old and old.replace(b"\n", b"\r\n") in content
-                hint = "; the file's lines end in \\r\\n, and old_string's must too" if crlf else ""
-                raise EditMismatch(f"old_string is not in {path}{hint}")
+                raise EditMismatch(f"old_string is not in {path}")
             if count > 1 and not replace_all:
                 raise EditMismatch(
                     f"old_string is in {path} {count} times; make it longer or pass replace_all"
@@ -130,6 +131,10 @@ class Files:
             total += newlines
             await self._loop.breathe()
         return total + (block[-1:] not in (b"", b"\n")), start
+
+
+def _with_crlf(text: bytes) -> bytes:
+    return text.replace(b"\r\n", b"\n").replace(b"\n", b"\r\n")
 
 
 def _size_within(fd: int, max_bytes: int, path: str) -> int:

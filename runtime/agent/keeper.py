@@ -189,9 +189,11 @@ def _run_job(job_fd: int, *streams: int) -> tuple[int, int]:
     finally:
         for fd in streams:
             os.close(fd)
-    while (child := os.wait())[0] != shell:
-        pass
-    code = processes.exit_code(child[1])
+    # Looking before reaping lets a signal from the shell strike while its status is still there
+    # for the agent to take over.
+    while (ended := os.waitid(os.P_ALL, 0, os.WEXITED | os.WNOWAIT)) and ended.si_pid != shell:
+        os.waitpid(ended.si_pid, 0)
+    code = processes.exit_code(os.waitpid(shell, 0)[1])
     try:
         while os.waitpid(-1, os.WNOHANG)[0]:
             pass

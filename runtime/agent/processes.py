@@ -20,8 +20,9 @@ class Process:
         self.pid = pid
         self.parent, self.group, self.session = map(int, fields[1:4])
         self.started = int(fields[19])
+        self.threads = int(fields[17])
         # A zombie with further threads is a live process whose first thread has ended.
-        self.is_alive = fields[0] not in b"ZX" or int(fields[17]) > 1
+        self.is_alive = fields[0] not in b"ZX" or self.threads > 1
 
 
 def pids() -> list[int]:

@@ -121,7 +121,7 @@ class SandboxTools:
             raise InvalidRequest(f"content_base64: is not base64 ({error})") from None
         require_at_most("content_base64", len(content), self._limits.max_transfer_bytes)
         if (actual := await sha256_of(content)) != request.sha256:
-            raise ChecksumMismatch(f"sha256: the content's SHA-256 is {actual}")
+            raise ChecksumMismatch(f"sha256: that of content_base64, decoded, is {actual}")
         await self._once(request, operations.WRITE, {"path": request.remote_path}, content)
         return files.UploadFileResponse(size=len(content), sha256=actual)
 
