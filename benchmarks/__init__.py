@@ -1,0 +1,1 @@
+"""Speed, as ratios within one run. `nox -s bench` runs them all."""

@@ -1,0 +1,95 @@
+"""One suite for every runtime, through the real daemon and MinIO."""
+
+import os
+from functools import partial
+
+import pytest
+
+from tests.harness.daemon import Daemon
+from tests.harness.relay import Relay
+
+EVERY_LIMIT = {"cpu", "file_size", "memory", "processes"}
+WITHOUT_CGROUPS = {"file_size", "processes"}
+
+# The limits that each runtime must declare. Only root can run as two users.
+DECLARED = {"podman": WITHOUT_CGROUPS, "process": WITHOUT_CGROUPS}
+if os.geteuid() == 0:
+    DECLARED |= {
+        "podman": EVERY_LIMIT,
+        "podman-unprivileged": WITHOUT_CGROUPS,
+        "process-unprivileged": WITHOUT_CGROUPS,
+    }
+
+SETTINGS = {
+    "resource_classes.small": {"cpu": 1, "memory": "256Mi", "processes": 96, "disk": "1Gi"},
+    "resource_classes.cramped": {"cpu": 0.5, "memory": "128Mi", "processes": 32, "disk": "32Mi"},
+    "limits.search_timeout_seconds": 2,
+    "object_storage.max_artifact_files": 50,
+    "object_storage.max_artifact_object_bytes": "30Mi",
+    "object_storage.max_artifact_total_bytes": "50Mi",
+}
+
+
+def pytest_generate_tests(metafunc):
+    metafunc.parametrize("runtime", DECLARED, indirect=True, scope="session")
+
+
+def pytest_collection_modifyitems(items):
+    def applies(item):
+        runtime = getattr(item, "callspec", None) and item.callspec.params.get("runtime")
+        if limit := item.get_closest_marker("limit"):
+            return limit.args[0] in DECLARED[runtime]
+        return not item.get_closest_marker("image") or runtime.startswith("podman")
+
+    items[:] = filter(applies, items)
+
+
+@pytest.fixture(scope="session")
+def runtime(request):
+    return request.param
+
+
+@pytest.fixture(scope="session")
+def store_relay(minio):
+    with Relay(minio.endpoint) as relay:
+        yield relay
+
+
+@pytest.fixture(scope="session")
+def service(runtime, minio, store_relay, installs):
+    name, _, unprivileged = runtime.partition("-")
+    account = installs.unprivileged if unprivileged else None
+    with Daemon(name, minio.settings(store_relay.url) | SETTINGS, account) as daemon:
+        yield daemon
+
+
+@pytest.fixture
+def declared_limits(runtime):
+    return DECLARED[runtime]
+
+
+@pytest.fixture(autouse=True)
+def client(service, store_relay):
+    log_start = len(service.log_text())
+    yield service.client
+    store_relay.refuse_requests_with = None
+    for left in service.client.list_environments(user_id="ada", thread_id="t1").environments:
+        service.client.destroy_environment(left, persist_outputs=False)
+    assert "Traceback" not in service.log_text()[log_start:]
+
+
+@pytest.fixture
+def env(service):
+    return service.create()
+
+
+@pytest.fixture
+def sh(client, env):
+    return partial(client.execute_command, env)
+
+
+@pytest.fixture
+def processes(sh):
+    """The command lines that are running in `env`."""
+    script = r"for p in /proc/[0-9]*; do tr '\0' ' ' < $p/cmdline; echo; done 2>/dev/null"
+    return lambda: {line.strip() for line in sh(script).stdout.splitlines()}

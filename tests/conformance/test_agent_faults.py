@@ -1,0 +1,144 @@
+import contextlib
+import os
+import signal
+import socket
+from concurrent.futures import ThreadPoolExecutor
+
+import pytest
+
+from gateway_client import State, errors
+from runtime.agent import frames
+from runtime.agent.frames import Frame
+from tests.harness.waiting import wait_for
+
+IMPOSTOR = """
+import socket, time
+end = time.monotonic() + 60
+while time.monotonic() < end:
+    with socket.socket(socket.AF_UNIX) as daemon:
+        if daemon.connect_ex("/.exec/control/daemon.sock") == 0:
+            try:
+                heard = daemon.recv(100)
+            except OSError:
+                heard = b""
+            with open("/tmp/heard", "a") as log:
+                print(heard, file=log)
+    time.sleep(0.001)
+"""
+
+
+@contextlib.contextmanager
+def running(service, env, command, **options):
+    """A command that has started, and goes on when the file `go` appears."""
+    script = f"touch started; until [ -e go ]; do sleep .02; done; {command}"
+    with ThreadPoolExecutor() as pool:
+        call = pool.submit(service.client.execute_command, env, script, **options)
+        workspace = service.sandbox_folder(env.environment_id) / "workspace"
+        wait_for((workspace / "started").exists, "the command to start")
+        try:
+            yield call
+        finally:
+            with contextlib.suppress(FileNotFoundError):
+                (workspace / "go").touch()
+
+
+def test_a_dead_agent_is_reported_and_costs_neither_files_nor_bill(service, client, minio, env, sh):
+    sh("echo kept > f; sleep 300 &", idempotency_key="before")
+    service.kill_agent(env.environment_id)
+    with pytest.raises(errors.SandboxRestarted, match="processes were lost"):
+        sh("true")
+    assert sh("cat f").stdout == "kept\n"
+    with pytest.raises(errors.OutcomeUnknown):
+        sh("echo kept > f; sleep 300 &", idempotency_key="before")
+
+    service.kill_agent(env.environment_id)
+    ended = client.destroy_environment(env)
+    assert minio.contents(ended) == {"/workspace/f": b"kept\n"}
+    [record] = service.usage_of(env)
+    assert (record.usage_estimated, record.artifacts_lost) == (False, False)
+
+
+def test_a_command_whose_agent_dies_gets_an_error_and_never_a_status(service, env, sh):
+    with running(service, env, "true") as call:
+        service.kill_agent(env.environment_id)
+        with pytest.raises(errors.SandboxRestarted, match="outcome is unknown"):
+            call.result()
+    assert sh("echo next").stdout == "next\n"
+
+
+def test_a_result_arrives_after_the_channel_drops(service, env, sh):
+    with running(service, env, "echo t >> tally; echo done; exit 5") as call:
+        with service.agent_socket(env.environment_id) as channel:
+            channel.shutdown(socket.SHUT_RDWR)
+    assert (call.result().stdout, call.result().exit_code) == ("done\n", 5)
+    assert sh("cat tally").stdout == "t\n"
+
+
+def test_user_code_cannot_pose_as_the_agent(service, client, env, sh):
+    client.write_file(env, "/tmp/impostor.py", IMPOSTOR)
+    sh("python3 /tmp/impostor.py &")
+    heard = service.sandbox_folder(env.environment_id) / "tmp/heard"
+    agent = service.agent_pid(env.environment_id)
+    # With the agent held still, the impostor is the only one that dials.
+    os.kill(agent, signal.SIGSTOP)
+    with service.agent_socket(env.environment_id) as channel:
+        channel.shutdown(socket.SHUT_RDWR)
+    wait_for(lambda: heard.exists() and heard.stat().st_size > 20, "the impostor to connect")
+    os.kill(agent, signal.SIGCONT)
+    assert set(sh("cat /tmp/heard").stdout.split()) == {"b''"}
+
+
+@pytest.mark.parametrize(
+    "nonsense",
+    [
+        b"\xff" * 4096,
+        Frame(frames.RESULT, 10**6, b"{}").encode() * 1000,
+        Frame(frames.REQUEST, 0, b"{}").encode(),
+        b"\x02\x00\x00\x00\x00\x00\x00\x00\x02\xff\xff\xff\xff",
+    ],
+    ids=["garbage", "endless frames", "a request", "a 4 GiB frame"],
+)
+def test_an_agent_that_talks_nonsense_harms_only_its_own_environment(service, env, sh, nonsense):
+    neighbour = service.create()
+    service.client.execute_command(neighbour, "sleep 300 &")
+    sh("echo kept > f")
+    with service.agent_socket(env.environment_id) as channel:
+
+        def is_cut_off():
+            try:
+                channel.send(nonsense)
+            except BlockingIOError:
+                return False
+            except ConnectionError:
+                return True
+
+        wait_for(is_cut_off, "the daemon to hang up")
+    assert service.client.execute_command(neighbour, "pkill -0 sleep").exit_code == 0
+    with pytest.raises(errors.SandboxRestarted):
+        sh("true")
+    assert sh("cat f").stdout == "kept\n"
+
+
+def test_an_agent_that_keeps_dying_ends_its_environment_with_the_files_saved(
+    service, minio, env, sh
+):
+    sh("echo kept > f")
+
+    def kill_until_given_up():
+        if service.state_of(env) != State.RUNNING:
+            return True
+        with contextlib.suppress(errors.Conflict, errors.ComputeUnavailable):
+            service.client.list_dir(env)
+            service.kill_agent(env.environment_id)
+        return None
+
+    wait_for(kill_until_given_up, "the daemon to give up", 60)
+    [record] = wait_for(lambda: service.usage_of(env), "the usage record")
+    assert (record.usage_estimated, record.artifacts_lost) == (True, False)
+    assert minio.contents(record) == {"/workspace/f": b"kept\n"}
+
+
+def test_destroy_ends_a_running_command_and_says_so(service, client, env):
+    with running(service, env, "true") as call:
+        client.destroy_environment(env, persist_outputs=False)
+        assert (call.result().code, call.result().exit_code) == ("EnvironmentStopped", 137)

@@ -1,0 +1,111 @@
+import pytest
+
+from gateway_client import errors
+from tests.harness.waiting import wait_for
+
+MIB = 2**20
+FORK_UP_TO_200 = """
+import os, time
+made = 0
+try:
+    while made < 200:
+        if os.fork() == 0:
+            time.sleep(60); os._exit(0)
+        made += 1
+except BlockingIOError:
+    pass
+print(made)
+"""
+
+
+@pytest.fixture
+def env(service):
+    return service.create(resource_class="cramped")
+
+
+def test_the_runtime_declares_its_limits(client, declared_limits):
+    assert declared_limits <= set(client.readiness().checks.enforced_limits["local"])
+
+
+@pytest.mark.limit("memory")
+def test_only_a_real_memory_kill_is_reported_as_one(sh):
+    hog = sh("python3 -c 'hog = b\"x\" * (300 << 20)'")
+    assert (hog.exit_code, hog.oom_killed) == (137, True)
+    assert not sh("exit 137").oom_killed
+    assert not sh("kill -9 $$").oom_killed
+    assert sh("echo lives").stdout == "lives\n"
+
+
+@pytest.mark.limit("cpu")
+def test_cpu_time_is_rationed(sh):
+    spin = "import time\nend = time.monotonic() + 1\nwhile time.monotonic() < end: pass"
+    counters = "cat /sys/fs/cgroup/cpu.stat /sys/fs/cgroup/cpu/cpu.stat 2>/dev/null"
+    throttled = f"{counters} | sed -n 's/^nr_throttled //p'"
+    before = int(sh(throttled).stdout)
+    wait_for(
+        lambda: int(sh(f"python3 -; {throttled}", stdin=spin).stdout) > before + 3, "throttling"
+    )
+
+
+def test_scratch_space_is_disk_and_not_memory(service, client):
+    env = service.create()
+    fill = "for f in /tmp/f ~/f; do head -c 300M /dev/zero > $f; stat -c %s $f; rm $f; done"
+    assert client.execute_command(env, fill).stdout == f"{300 * MIB}\n" * 2
+
+
+def test_shared_memory_works_and_is_capped(sh):
+    assert sh("python3 -c 'import multiprocessing; multiprocessing.Lock()'").exit_code == 0
+    blocks, block_size = map(int, sh("stat -f -c '%b %S' /dev/shm").stdout.split())
+    assert blocks * block_size <= 64 * MIB
+
+
+@pytest.mark.limit("processes")
+def test_the_process_limit_bites_and_the_next_call_works(service, client, sh):
+    assert 16 < int(sh("exec python3 -", stdin=FORK_UP_TO_200).stdout) < 32
+    neighbour = service.create(resource_class="cramped")
+    assert client.execute_command(neighbour, "echo $(echo forked)").stdout == "forked\n"
+    assert sh("echo $(echo next) | cat", timeout_seconds=20).stdout == "next\n"
+
+
+@pytest.mark.limit("processes")
+def test_a_bounded_fork_bomb_is_survived(sh, processes):
+    assert sh("ulimit -Hu").stdout == "32\n"
+    bomb = "b() { if (($1)); then b $(($1 - 1)) & b $(($1 - 1)) & fi; sleep 20; }; b 7"
+    assert sh(bomb, timeout_seconds=1).timed_out
+    assert "sleep 20" not in processes()
+    sh(f"{bomb} &")
+    assert sh("sleep .3; echo next | cat", timeout_seconds=30).stdout == "next\n"
+
+
+@pytest.mark.limit("file_size")
+def test_no_file_outgrows_the_quota(sh):
+    assert sh("head -c 40M /dev/zero > big").exit_code != 0
+    assert int(sh("stat -c %s big").stdout) <= 32 * MIB
+
+
+def test_a_full_disk_refuses_writes_and_allows_cleaning_up(client, env, sh):
+    client.write_file(env, "/workspace/f", "precious")
+    filled = sh("for n in 1 2 3; do head -c 12M /dev/zero > fill$n; done")
+    assert "No space" in filled.notices[0]
+    with pytest.raises(errors.NoSpace, match="no space"):
+        client.write_file(env, "/workspace/f", "replacement")
+    assert sh("head -c 1M /dev/zero > more").exit_code != 0
+    assert client.download_file(env, "/workspace/f") == b"precious"
+    assert "fill1" in [entry.name for entry in client.list_dir(env).entries]
+    assert sh("rm fill*").exit_code == 0
+    client.write_file(env, "/workspace/f", "replacement")
+    assert sh("echo works > g; cat f g").stdout == "replacementworks\n"
+
+
+@pytest.mark.parametrize(
+    "write",
+    [
+        "head -c 4M /dev/zero > /tmp/f$n",
+        "mkdir ~/d$n; head -c 4M /dev/zero > ~/d$n/f; chmod 0 ~/d$n",
+        "exec {fd}> f; rm f; head -c 4M /dev/zero >&$fd",
+    ],
+    ids=["plain", "locked away", "deleted but open"],
+)
+def test_the_watchdog_stops_a_command_at_the_quota(sh, write):
+    result = sh(f"for n in $(seq 15); do {write}; done; sleep 60", timeout_seconds=30)
+    assert (result.code, result.exit_code) == ("NoSpace", 137)

@@ -1,0 +1,36 @@
+import signal
+from concurrent.futures import ThreadPoolExecutor
+
+import pytest
+
+from tests.harness.waiting import wait_for
+
+
+@pytest.mark.parametrize("how", [signal.SIGKILL, signal.SIGTERM], ids=lambda how: how.name)
+def test_a_sandbox_and_its_keys_outlive_the_daemon(service, client, minio, how):
+    env = service.create(env={"V": "kept"}, idempotency_key=how.name)
+    tally = {"command": "echo t >> tally; sleep 300 & echo $RANDOM$!", "idempotency_key": "k"}
+    first = client.execute_command(env, **tally)
+    service.restart(how)
+
+    assert service.create(env={"V": "kept"}, idempotency_key=how.name) == env
+    assert client.execute_command(env, **tally) == first
+    assert client.execute_command(env, "pkill -0 sleep && echo $V").stdout == "kept\n"
+    ended = client.destroy_environment(env)
+    assert minio.contents(ended) == {"/workspace/tally": b"t\n"}
+    assert (ended.usage.command_count, ended.usage.usage_estimated) == (2, False)
+
+
+def test_a_deadline_holds_while_the_daemon_is_down(service, client, minio):
+    env = service.create(max_runtime_seconds=2)
+    folder = service.sandbox_folder(env.environment_id)
+    with ThreadPoolExecutor() as pool:
+        pool.submit(client.execute_command, env, "touch early; sleep 300; touch late")
+        wait_for((folder / "workspace/early").exists, "the command to start")
+        service.stop(signal.SIGKILL)
+    try:
+        wait_for(lambda: not service.children_of_agent(env.environment_id), "user code to end")
+    finally:
+        service.start()
+    [record] = wait_for(lambda: service.usage_of(env), "the usage record")
+    assert (record.runtime_seconds, minio.contents(record)) == (2, {"/workspace/early": b""})

@@ -1,0 +1,33 @@
+import os
+
+import pytest
+from hypothesis import settings
+
+from supervisor.store.database import open_database
+from tests.harness.installs import Installs
+from tests.harness.minio import Minio
+
+os.environ["AWS_EC2_METADATA_DISABLED"] = "true"
+
+settings.register_profile(
+    "seeded", derandomize=True, deadline=None, database=None, max_examples=200
+)
+settings.load_profile("seeded")
+
+
+@pytest.fixture(scope="session")
+def minio(tmp_path_factory):
+    with Minio(tmp_path_factory.mktemp("minio")) as server:
+        yield server
+
+
+@pytest.fixture(scope="session")
+def installs():
+    with Installs() as built:
+        yield built
+
+
+@pytest.fixture
+async def database(tmp_path):
+    async with open_database(tmp_path / "state.db") as opened:
+        yield opened

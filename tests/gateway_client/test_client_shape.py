@@ -1,0 +1,29 @@
+import inspect
+
+import pytest
+
+from gateway_client import ComputeClient, SyncComputeClient
+from gateway_client.client.compute import CreateOptions
+from gateway_client.contract import tools
+
+
+def public(kind):
+    return {name for name in vars(kind) if not name.startswith("_")}
+
+
+def test_the_blocking_client_has_every_method():
+    assert public(SyncComputeClient) == public(ComputeClient)
+    assert inspect.signature(SyncComputeClient) == inspect.signature(ComputeClient)
+
+
+@pytest.mark.parametrize("tool", tools.TOOLS, ids=lambda tool: tool.name)
+def test_every_field_of_every_tool_can_be_given(tool):
+    offered = set(inspect.signature(getattr(ComputeClient, tool.name)).parameters)
+    offered |= set(CreateOptions.__annotations__) if "options" in offered else set()
+    worked_out = {"environment_id", "content_base64", "sha256"}
+    assert set(tool.request.model_fields) - worked_out <= offered
+
+
+def test_a_missing_variable_is_named():
+    with pytest.raises(ValueError, match="EXECUTION_HMAC_SECRET is not set"):
+        ComputeClient.from_env({"EXECUTION_SERVICE_URL": "http://127.0.0.1:1"})

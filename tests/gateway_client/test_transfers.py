@@ -1,0 +1,59 @@
+import os
+from pathlib import Path
+
+import pytest
+
+from gateway_client import Artifact, DirectoryObjects, errors
+from gateway_client.client.transfers import Transfers, local_paths, plan_inputs
+
+
+@pytest.fixture(autouse=True)
+def files(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    Path("d/sub").mkdir(parents=True)
+    for name in ("a.csv", "d/a.csv", "d/sub/b"):
+        Path(name).write_text(name)
+
+
+def test_files_and_folders_keep_their_names():
+    assert list(plan_inputs(["a.csv", "d/"])) == [
+        "/workspace/a.csv",
+        "/workspace/d/a.csv",
+        "/workspace/d/sub/b",
+    ]
+    assert plan_inputs("a.csv") == {"/workspace/a.csv": Path("a.csv")}
+    assert plan_inputs({"/__global__/x": "d/sub"}) == {"/__global__/x/b": Path("d/sub/b")}
+
+
+def test_an_input_that_cannot_be_sent_is_named():
+    os.mkfifo("pipe")
+    for inputs, cause in [
+        (["absent"], "absent does not exist"),
+        (["pipe"], "pipe is neither"),
+        (["a.csv", "d/a.csv"], "would both be /workspace/a.csv"),
+        ({"../x": "a.csv"}, "segment"),
+    ]:
+        with pytest.raises(errors.ExecServiceError, match=cause):
+            plan_inputs(inputs)
+
+
+def test_no_two_artifacts_share_a_local_path():
+    logical = ["/workspace/a", "/__global__/a", "/workspace/__global__/a"]
+    assert [*map(str, local_paths(logical, Path("out")))] == [
+        "out/a",
+        "out/__global__/a",
+        "out/workspace/__global__/a",
+    ]
+
+
+def test_a_changed_object_does_not_replace_a_local_file():
+    artifact = Artifact(
+        artifact_id="1",
+        object_key="sub/b",
+        sha256="0" * 64,
+        size_bytes=7,
+        logical_path="/workspace/a.csv",
+    )
+    with pytest.raises(errors.ChecksumMismatch):
+        Transfers(DirectoryObjects("d"), None).fetch([artifact], Path())
+    assert (Path("a.csv").read_text(), sorted(os.listdir())) == ("a.csv", ["a.csv", "d"])

@@ -1,0 +1,1 @@
+"""Real servers and accounts for the tests and the benchmarks."""

@@ -1,0 +1,212 @@
+import contextlib
+import ctypes
+import json
+import os
+import secrets
+import shutil
+import signal
+import socket
+import subprocess
+import tempfile
+import time
+from pathlib import Path
+
+import httpx
+import yaml
+
+from gateway_client import SyncComputeClient
+from gateway_client.contract import signing
+from runtime.local.podman_service import podman_command
+from tests.harness.installs import IMAGE, Account, run
+from tests.harness.waiting import free_port, wait_for
+
+_PIDFD_GETFD = 438
+
+
+class Daemon:
+    """`exec-service serve` in a process of its own, with a Podman service if it needs one."""
+
+    def __init__(self, runtime="process", settings=None, account=None):
+        self.runtime = runtime
+        self.account = account or Account()
+        self.folder = Path(tempfile.mkdtemp(prefix="exec-test-"))
+        os.chown(self.folder, self.account.uid, -1)
+        self.url = f"http://127.0.0.1:{(port := free_port())}"
+        self.secret, self.admin_token = secrets.token_hex(16), secrets.token_hex(16)
+        self.settings = {
+            "server.port": port,
+            "server.drain_seconds": 2,
+            "auth.hmac_secret": "${SIGNING_SECRET}",
+            "object_storage.backend": "directory",
+            "local.runtime": runtime,
+            "local.podman_socket": "podman.sock",
+            "local.allow_process_sandbox": runtime == "process",
+            "local.max_envs_per_user": 20,
+            "local.min_free_bytes": "64Mi",
+            "images.default": IMAGE,
+        }
+        if runtime == "process" or self.account.uid:
+            self.settings["local.accept_unenforced_limits"] = ["cpu", "memory"]
+        self.settings |= settings or {}
+        self.client = SyncComputeClient(self.url, self.secret, self.admin_token, retry_seconds=0)
+        self.http = httpx.Client(base_url=self.url, timeout=60)
+        self.process = self.podman = None
+
+    def __enter__(self):
+        if self.runtime == "podman":
+            socket_path = self.folder / "podman.sock"
+            service = ["system", "service", "--time=0", f"unix://{socket_path}"]
+            self.podman = self._spawn([*podman_command(), *service], "podman.log")
+            wait_for(socket_path.exists, "Podman")
+        try:
+            self.start()
+        except BaseException:
+            self.close()
+            raise
+        return self
+
+    def __exit__(self, *_):
+        self.close()
+
+    def close(self):
+        self.client.close()
+        self.http.close()
+        self.stop()
+        for folder in self.sandbox_folders():
+            with contextlib.suppress(OSError):
+                self.kill_agent(folder.name)
+        if self.podman:
+            if leftovers := self.containers():
+                self.account.run(*podman_command(), "rm", "--force", *leftovers)
+            self.podman.terminate()
+            self.podman.wait()
+        subprocess.run(["chmod", "-R", "u+rwX", self.folder], capture_output=True)
+        run("rm", "-rf", self.folder)
+
+    def start(self):
+        self.process = self.launch()
+        wait_for(self._is_up, "the daemon", 60)
+
+    def launch(self, command="serve"):
+        document = {}
+        for key, value in self.settings.items():
+            *sections, name = key.split(".")
+            section = document
+            for each in sections:
+                section = section.setdefault(each, {})
+            section[name] = value
+        config = self.folder / "config.yaml"
+        config.write_text(yaml.safe_dump(document))
+        variables = {"SIGNING_SECRET": self.secret, "EXECUTION_ADMIN_TOKEN": self.admin_token}
+        return self._spawn([self.account.program, command, "--config", config], "log", variables)
+
+    def stop(self, how=signal.SIGTERM):
+        if self.process:
+            self.process.send_signal(how)
+            return self.process.wait(40)
+        return None
+
+    def restart(self, how=signal.SIGKILL):
+        self.stop(how)
+        self.start()
+
+    def create(self, user_id="ada", thread_id="t1", **options):
+        return self.client.create_environment(user_id=user_id, thread_id=thread_id, **options)
+
+    def signed(self, tool, auth=None, **fields):
+        context = {"user_id": "ada", "thread_id": "t1", "issued_at": int(time.time())}
+        context |= {"nonce": secrets.token_hex(8), **(auth or {})}
+        body = {"auth_context": context, **fields}
+        context["token"] = signing.sign(self.secret, "POST", f"/tools/{tool}", body)
+        return body
+
+    def post(self, tool, auth=None, **fields):
+        """A signed call that bypasses the client and its checks."""
+        return self.http.post(f"/tools/{tool}", json=self.signed(tool, auth, **fields))
+
+    def usage_of(self, environment):
+        records = self.client.list_pending_usage(limit=1000).records
+        return [each for each in records if each.environment_id == environment.environment_id]
+
+    def state_of(self, environment):
+        return self.client.get_environment_status(environment).state
+
+    def log_text(self):
+        return (self.folder / "log").read_text()
+
+    def log_lines(self):
+        return [json.loads(line) for line in self.log_text().splitlines()]
+
+    def sandbox_folders(self):
+        return list(self.folder.glob("data/sandboxes/*/*"))
+
+    def sandbox_folder(self, environment_id):
+        return next(self.folder.glob(f"data/sandboxes/*/{environment_id}"), None)
+
+    def containers(self):
+        if self.runtime != "podman":
+            return []
+        return [
+            name
+            for instance in self.folder.glob("data/sandboxes/*")
+            for name in self.account.run(
+                *(*podman_command(), "ps", "--all", "--format={{.Names}}"),
+                f"--filter=label=exec-service.instance={instance.name}",
+            ).split()
+        ]
+
+    def agent_pid(self, environment_id):
+        """Raises OSError unless the recorded process is still the agent."""
+        pid = int((self.sandbox_folder(environment_id) / "init").read_text().split()[0])
+        if Path(f"/proc/{pid}/comm").read_text() != "exec-agent\n":
+            raise ProcessLookupError(pid)
+        return pid
+
+    def children_of_agent(self, environment_id):
+        pgrep = ["pgrep", "--parent", str(self.agent_pid(environment_id))]
+        return subprocess.run(pgrep, capture_output=True).stdout.split()
+
+    def kill_agent(self, environment_id):
+        os.kill(self.agent_pid(environment_id), signal.SIGKILL)
+
+    def agent_socket(self, environment_id):
+        """A copy of the agent's own end of the channel, with which a test can act as the agent."""
+        pid = self.agent_pid(environment_id)
+        with contextlib.ExitStack() as stack:
+            pidfd = os.pidfd_open(pid)
+            stack.callback(os.close, pidfd)
+            for number in range(3, 64):
+                fd = ctypes.CDLL(None).syscall(_PIDFD_GETFD, pidfd, number, 0)
+                if fd < 0:
+                    continue
+                if os.readlink(f"/proc/self/fd/{fd}").startswith("socket:"):
+                    found = stack.enter_context(socket.socket(fileno=fd))
+                    if found.type == socket.SOCK_STREAM:
+                        return socket.socket(fileno=os.dup(fd))
+                else:
+                    os.close(fd)
+        raise AssertionError("the agent has no channel")
+
+    def delete_sandbox(self, environment_id):
+        """As if the host had lost it."""
+        self.kill_agent(environment_id)
+        shutil.rmtree(self.sandbox_folder(environment_id))
+
+    def _spawn(self, command, log_name, variables=None):
+        options = self.account.options | {"env": self.account.options["env"] | (variables or {})}
+        with (self.folder / log_name).open("ab") as log:
+            return subprocess.Popen(command, stdout=log, stderr=log, **options)
+
+    def _is_up(self):
+        assert self.process.poll() is None, self.log_text()
+        return self.client.check_health()
+
+
+def memory_of(pid, field="VmHWM"):
+    """In bytes. VmHWM is the peak."""
+    status = Path(f"/proc/{pid}/status").read_text().split()
+    return int(status[status.index(f"{field}:") + 1]) * 1024
+
+
+def reset_peak_memory(pid):
+    Path(f"/proc/{pid}/clear_refs").write_text("5")

@@ -1,0 +1,92 @@
+import os
+import pwd
+import shutil
+import subprocess
+import sys
+import tempfile
+from functools import cached_property
+from pathlib import Path
+
+CHECKOUT = Path(__file__).parents[2]
+LOCK = CHECKOUT / "requirements-dev.lock"
+IMAGE = "localhost/exec-service-python"
+UNPRIVILEGED = "exec-service-test"
+
+
+def run(*command, **options):
+    ended = subprocess.run(command, capture_output=True, text=True, **options)
+    assert ended.returncode == 0, f"{command}: {ended.stdout}{ended.stderr}"
+    return ended.stdout
+
+
+class Account:
+    """Who runs a daemon, and which installation of it."""
+
+    def __init__(self, program=None, name=None):
+        self.program = program or Path(sys.executable).with_name("exec-service")
+        self.options = {"env": dict(os.environ)}
+        self.uid = os.geteuid()
+        if name:
+            user = pwd.getpwnam(name)
+            self.uid = user.pw_uid
+            variables = {"HOME": user.pw_dir, "PATH": "/usr/bin:/bin:/usr/sbin", "LANG": "C.UTF-8"}
+            self.options = {
+                "user": user.pw_uid,
+                "group": user.pw_gid,
+                "extra_groups": [],
+                "cwd": "/",
+                "env": variables | {"AWS_EC2_METADATA_DISABLED": "true"},
+            }
+
+    def run(self, *command, **options):
+        return run(*command, **self.options, **options)
+
+
+class Installs:
+    """The project built and installed outside the checkout, where any user can read it."""
+
+    def __enter__(self):
+        self.folder = Path(tempfile.mkdtemp(prefix="exec-installs-"))
+        self.folder.chmod(0o755)
+        return self
+
+    def __exit__(self, *_):
+        if "unprivileged" in vars(self):
+            # This ends the process that keeps rootless Podman's namespaces alive.
+            self.unprivileged.run("podman", "system", "migrate")
+        shutil.rmtree(self.folder)
+
+    def build(self, source):
+        """By way of the source distribution, which must therefore be complete too."""
+        target = Path(tempfile.mkdtemp(dir=self.folder))
+        run("uv", "build", "--quiet", "--out-dir", target, source)
+        [wheel] = target.glob("*.whl")
+        return wheel
+
+    def install(self, name, requirement):
+        """Return the new virtual environment's `bin`."""
+        venv = self.folder / name
+        run("uv", "venv", "--quiet", "--python=/usr/bin/python3", venv)
+        run(
+            *("uv", "pip", "install", "--quiet", "--link-mode=copy", "--compile-bytecode"),
+            *("--python", venv, "--constraint", LOCK, requirement),
+            cwd=self.folder,
+        )
+        return venv / "bin"
+
+    @cached_property
+    def from_wheel(self):
+        return self.install("wheel", self.build(CHECKOUT))
+
+    @cached_property
+    def unprivileged(self):
+        account = Account(self.from_wheel / "exec-service", UNPRIVILEGED)
+        # Old versions of Podman would pick vfs, which copies the image for every container.
+        storage = '[storage]\\ndriver = "overlay"\\n'
+        folder = "~/.config/containers"
+        account.run("sh", "-c", f"mkdir -p {folder} && printf '{storage}' > {folder}/storage.conf")
+        wanted = run("podman", "image", "inspect", "--format={{.Id}}", IMAGE).strip()
+        if wanted not in account.run("podman", "images", "--quiet", "--no-trunc", IMAGE):
+            with subprocess.Popen(["podman", "save", IMAGE], stdout=subprocess.PIPE) as saving:
+                account.run("podman", "load", "--quiet", stdin=saving.stdout)
+        return account

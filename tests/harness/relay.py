@@ -1,0 +1,55 @@
+import contextlib
+import socket
+import threading
+from urllib.parse import urlsplit
+
+_UNAVAILABLE = b"HTTP/1.1 503 Service Unavailable\r\nContent-Length: 0\r\nConnection: close\r\n\r\n"
+
+
+class Relay:
+    """Stands between a client and a real server on loopback, to inject faults."""
+
+    def __init__(self, url):
+        self._target = ("127.0.0.1", urlsplit(url).port)
+        self._listening = socket.create_server(("127.0.0.1", 0))
+        self.url = f"http://127.0.0.1:{self._listening.getsockname()[1]}"
+        self.refuse_requests_with = None
+        """Answer 503 to a request that holds these bytes."""
+        self.replies_to_lose = 0
+        self.connections = 0
+
+    def __enter__(self):
+        threading.Thread(target=self._accept, daemon=True).start()
+        return self
+
+    def __exit__(self, *_):
+        self._listening.shutdown(socket.SHUT_RDWR)
+        self._listening.close()
+
+    def _accept(self):
+        with contextlib.suppress(OSError):
+            while True:
+                client, _ = self._listening.accept()
+                self.connections += 1
+                threading.Thread(target=self._serve, args=[client], daemon=True).start()
+
+    def _serve(self, client):
+        with contextlib.suppress(OSError), client, socket.create_connection(self._target) as server:
+            threading.Thread(target=self._pass_replies, args=[server, client], daemon=True).start()
+            is_refused = False
+            while sent := client.recv(2**16):
+                if self.refuse_requests_with and self.refuse_requests_with in sent:
+                    is_refused = True
+                    client.sendall(_UNAVAILABLE)
+                if not is_refused:
+                    server.sendall(sent)
+            server.shutdown(socket.SHUT_RDWR)
+
+    def _pass_replies(self, server, client):
+        with contextlib.suppress(OSError):
+            while reply := server.recv(2**16):
+                if self.replies_to_lose:
+                    self.replies_to_lose -= 1
+                    break
+                client.sendall(reply)
+            client.shutdown(socket.SHUT_RDWR)

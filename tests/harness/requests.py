@@ -1,0 +1,27 @@
+import hashlib
+
+# For each tool that names an environment, the other fields of a request that would succeed.
+SOUND_FIELDS = {
+    "get_environment_status": {},
+    "execute_command": {"command": "touch made"},
+    "write_file": {"path": "/workspace/f", "content": "x"},
+    "read_file": {"path": "/workspace/f"},
+    "edit_file": {"path": "/workspace/f", "old_string": "x", "new_string": "y"},
+    "list_dir": {"path": "/workspace"},
+    "grep_files": {"path": "/workspace", "pattern": "x"},
+    "glob_files": {"path": "/workspace", "pattern": "*"},
+    "upload_file": {
+        "remote_path": "/workspace/f",
+        "content_base64": "eA==",
+        "sha256": hashlib.sha256(b"x").hexdigest(),
+    },
+    "download_file": {"remote_path": "/workspace/f"},
+    "destroy_environment": {},
+}
+
+
+def refusal(response):
+    """The status, code and message of an error, which must have the documented form."""
+    body = response.json()
+    assert body["request_id"] == response.headers["x-request-id"]
+    return response.status_code, body["code"], body["error"]

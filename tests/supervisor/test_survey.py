@@ -1,0 +1,53 @@
+import pytest
+
+from gateway_client import InputObject
+from runtime.operations import ScanEntry
+from supervisor.environments import survey
+from supervisor.objects.settings import ObjectStorageSettings
+
+ROOTS = ["/workspace"]
+INPUT = InputObject(object_key="k", sha256="0" * 64, size_bytes=1, mount_path="/workspace/d/in")
+
+
+def entry(name, kind="file", size=0, escaped=False):
+    return ScanEntry(path=f"/workspace/{name}", kind=kind, size=size, escaped=escaped)
+
+
+@pytest.mark.parametrize(
+    ("roots", "entries", "whole", "is_deleted"),
+    [
+        (ROOTS, [], True, True),
+        (ROOTS, [entry("d")], True, True),
+        (ROOTS, [entry("d/in")], True, False),
+        (ROOTS, [], False, False),
+        (ROOTS, [entry("d", "unreadable")], True, False),
+        (ROOTS, [entry("d", "symlink")], True, False),
+        (["/workspace/other"], [], True, False),
+    ],
+)
+def test_an_input_is_deleted_only_if_its_absence_was_seen(roots, entries, whole, is_deleted):
+    assert survey.survey(roots, entries, [INPUT], whole).deleted == [INPUT] * is_deleted
+
+
+def test_a_real_name_wins_over_an_escaped_one():
+    entries = [entry("a%0A", size=1, escaped=True), entry("a%0A", size=2)]
+    found = survey.survey(ROOTS, entries, [], True)
+    assert {each.path: each.size for each in found.files} == {
+        "/workspace/a%0A": 2,
+        "/workspace/a%0A~1": 1,
+    }
+
+
+def test_limits_keep_as_many_files_as_they_can():
+    found = survey.Survey([entry(str(size), size=size) for size in (11, 9, 1, 2)])
+    limits = ObjectStorageSettings(
+        backend="directory", max_artifact_object_bytes=10, max_artifact_total_bytes=10
+    )
+    survey.apply_limits(found, limits)
+    assert [each.size for each in found.files] == [1, 2]
+    assert [each.reason for each in found.losses] == ["total_too_large", "file_too_large"]
+
+
+def test_nested_roots_are_scanned_once():
+    roots = ["/workspace/a/b", "/workspace/ab", "/workspace/a", "/workspace/a"]
+    assert survey.outermost(roots) == ["/workspace/a", "/workspace/ab"]

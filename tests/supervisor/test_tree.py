@@ -1,0 +1,65 @@
+from itertools import pairwise
+
+import pytest
+import trio
+
+from supervisor.tree import Child, RestartSettings, Supervisor, TooManyRestarts
+
+SETTINGS = RestartSettings(
+    first_delay_seconds=1, max_delay_seconds=4, max_restarts=5, window_seconds=100
+)
+
+
+def failing(starts, times, lifetime=0):
+    async def run():
+        starts.append(trio.current_time())
+        await trio.sleep(lifetime)
+        if len(starts) <= times:
+            raise RuntimeError("injected")
+
+    return run
+
+
+async def test_delays_double_up_to_the_cap(autojump_clock):
+    supervisor, starts = Supervisor(SETTINGS), []
+    await supervisor.supervise(Child("w", failing(starts, 5)))
+    delays = [later - earlier for earlier, later in pairwise(starts)]
+    assert all(most / 2 <= got <= most for got, most in zip(delays, [1, 2, 4, 4, 4], strict=True))
+    assert supervisor.restarts == {"w": 5}
+
+
+async def test_rare_failures_never_end_the_process(autojump_clock):
+    starts = []
+    await Supervisor(SETTINGS).supervise(Child("w", failing(starts, 50, lifetime=30)))
+    assert len(starts) == 51
+
+
+async def test_a_sibling_is_undisturbed_until_the_supervisor_gives_up(autojump_clock):
+    starts, sibling_starts = [], []
+    children = [
+        Child("steady", failing(sibling_starts, 0, lifetime=1000)),
+        Child("broken", failing(starts, 100)),
+    ]
+    with pytest.raises(TooManyRestarts, match="broken failed 6 times"):
+        await Supervisor(SETTINGS).run(children, trio.Event())
+    assert (len(starts), len(sibling_starts)) == (6, 1)
+
+
+async def test_children_stop_one_by_one_and_the_last_first(autojump_clock):
+    stop, stopped = trio.Event(), []
+
+    def child(name, seconds_to_stop):
+        async def run():
+            try:
+                stop.set()
+                await trio.sleep_forever()
+            finally:
+                with trio.CancelScope(shield=True):
+                    await trio.sleep(seconds_to_stop)
+                stopped.append((name, trio.current_time()))
+
+        return Child(name, run)
+
+    supervisor = Supervisor(SETTINGS)
+    await supervisor.run([child("first", 1), child("last", 5)], stop)
+    assert (stopped, supervisor.restarts) == ([("last", 5), ("first", 6)], {})

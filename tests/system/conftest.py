@@ -1,0 +1,21 @@
+"""The real daemon's behaviour that is the same on every runtime."""
+
+import pytest
+
+from tests.harness.daemon import Daemon
+
+
+@pytest.fixture(scope="module")
+def shared_daemon():
+    with Daemon() as daemon:
+        yield daemon
+
+
+@pytest.fixture
+def service(shared_daemon):
+    log_start = len(shared_daemon.log_text())
+    yield shared_daemon
+    client = shared_daemon.client
+    for left in client.list_environments(user_id="ada", thread_id="t1").environments:
+        client.destroy_environment(left, persist_outputs=False)
+    assert "Traceback" not in shared_daemon.log_text()[log_start:]

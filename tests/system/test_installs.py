@@ -1,0 +1,45 @@
+import shutil
+
+import pytest
+
+from tests.harness.dev import Dev
+from tests.harness.installs import CHECKOUT, run
+
+
+@pytest.fixture(scope="module")
+def from_git(installs):
+    """A repository of the checkout's present files, so that uncommitted work is tested too."""
+    copy = installs.folder / "repository"
+    listed = run(
+        "git", "ls-files", "-z", "--cached", "--others", "--exclude-standard", cwd=CHECKOUT
+    )
+    for name in listed.split("\0"):
+        if (CHECKOUT / name).is_file():
+            (copy / name).parent.mkdir(parents=True, exist_ok=True)
+            shutil.copy(CHECKOUT / name, copy / name)
+    author = ("-c", "user.name=test", "-c", "user.email=test@localhost")
+    for step in (["init"], ["add", "."], [*author, "commit", "--message=test"]):
+        run("git", *step, cwd=copy)
+    return installs.install("git", f"git+file://{copy}")
+
+
+@pytest.mark.parametrize("source", ["wheel", "git"])
+def test_an_installed_service_runs_a_job(request, installs, tmp_path, source):
+    programs = installs.from_wheel if source == "wheel" else request.getfixturevalue("from_git")
+    (tmp_path / "in").write_text("abc")
+    with Dev(tmp_path, program=programs / "exec-service") as dev:
+        assert dev.run("--input", "in", "--", "tr a-z A-Z < in | tee out")[:2] == (0, "ABC")
+    assert (tmp_path / "outputs/out").read_text() == "ABC"
+
+
+def test_the_client_installs_and_works_alone(installs, service):
+    programs = installs.install("client", installs.build(CHECKOUT / "gateway_client"))
+    script = f"""
+from importlib.util import find_spec
+from gateway_client import SyncComputeClient
+client = SyncComputeClient({service.url!r}, {service.secret!r})
+with client.job() as job:
+    print(client.execute_command(job, "printf hi").stdout)
+print([name for name in ("daemon", "supervisor", "runtime", "workers", "trio") if find_spec(name)])
+"""
+    assert run(programs / "python", "-I", "-c", script) == "hi\n[]\n"

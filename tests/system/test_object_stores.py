@@ -1,0 +1,77 @@
+"""One suite for every object store."""
+
+import io
+import os
+
+import pytest
+
+from daemon.service import open_object_store
+from gateway_client import errors
+from supervisor.objects.s3 import PART_BYTES
+from supervisor.objects.settings import ObjectStorageSettings
+from supervisor.objects.store import CHUNK_BYTES, probe
+
+
+def s3_settings(minio, **changes):
+    fields = {key.partition(".")[2]: value for key, value in minio.settings().items()}
+    return ObjectStorageSettings(**fields | changes)
+
+
+@pytest.fixture(params=["directory", "s3"])
+async def store(request, minio, tmp_path):
+    directory = ObjectStorageSettings(backend="directory", directory=tmp_path)
+    async with open_object_store(s3_settings(minio) if request.param == "s3" else directory) as it:
+        yield it
+
+
+def source_of(content):
+    file = io.BytesIO(content)
+
+    async def source(size):
+        assert size <= CHUNK_BYTES
+        if len(chunk := file.read(size)) < size:
+            raise errors.ArtifactUploadFailed("the source broke off")
+        return chunk
+
+    return source
+
+
+async def read(store, key):
+    chunks = []
+
+    async def sink(chunk):
+        chunks.append(chunk)
+
+    await store.download(key, sink)
+    return b"".join(chunks)
+
+
+@pytest.mark.parametrize("size", [0, 1, PART_BYTES, 2 * PART_BYTES + 1])
+async def test_an_object_comes_back_whole_and_can_be_deleted_twice(store, size):
+    key, content = "a b/100%+é?#/x", os.urandom(size)
+    await store.upload(key, size, source_of(content))
+    assert await read(store, key) == content
+    await store.delete(key)
+    await store.delete(key)
+    with pytest.raises(errors.InputObjectMissing):
+        await read(store, key)
+
+
+@pytest.mark.parametrize("size", [10, 2 * PART_BYTES])
+async def test_a_failed_upload_leaves_the_old_object_and_no_remains(store, minio, tmp_path, size):
+    await store.upload("kept", 3, source_of(b"old"))
+    with pytest.raises(errors.ArtifactUploadFailed):
+        await store.upload("kept", size + 1, source_of(bytes(size)))
+    assert await read(store, "kept") == b"old"
+    assert not minio.s3.list_multipart_uploads(Bucket=minio.bucket, Prefix="kept").get("Uploads")
+    assert not list(tmp_path.glob(".*"))
+
+
+@pytest.mark.parametrize(
+    ("change", "cause"),
+    [({"secret_key": "wrong"}, "SignatureDoesNotMatch"), ({"bucket": "absent"}, "NoSuchBucket")],
+)
+async def test_the_probe_says_why_s3_refuses(minio, change, cause):
+    async with open_object_store(s3_settings(minio, **change)) as store:
+        with pytest.raises(errors.ObjectStorageUnavailable, match=cause):
+            await probe(store, "jobs/")
