@@ -1,7 +1,10 @@
 """Checks the signature of a tool call, and the admin token."""
 
 import hmac
+from collections.abc import AsyncIterator
+from contextlib import asynccontextmanager
 from datetime import UTC, datetime
+from functools import partial
 from typing import Annotated, Any
 
 from pydantic import AfterValidator, Field, SecretStr, ValidationError
@@ -49,7 +52,10 @@ class Authenticator:
         self._database = database
         self._clock = clock
 
-    async def verify(self, method: str, path: str, body: dict[str, Any]) -> AuthContext:
+    @asynccontextmanager
+    async def verified(
+        self, method: str, path: str, body: dict[str, Any]
+    ) -> AsyncIterator[AuthContext]:
         """The nonce is stored last, so that only a holder of the secret can cause a write."""
         auth = _auth_context(body)
         settings, now = self._settings, self._clock()
@@ -69,9 +75,11 @@ class Authenticator:
             raise AuthenticationFailed("auth_context.token: the signature does not match")
         expiry = auth.issued_at + settings.ttl_seconds + _NONCE_MARGIN_SECONDS
         expires_at = datetime.fromtimestamp(expiry, UTC)
-        if not await self._database.transact(nonces.claim, auth, now, expires_at):
-            raise AuthenticationFailed("auth_context.nonce: was already used")
-        return auth
+        claim = partial(nonces.claim, auth=auth, now=now, expires_at=expires_at)
+        async with self._database.transact_eagerly(claim) as is_new:
+            if not is_new:
+                raise AuthenticationFailed("auth_context.nonce: was already used")
+            yield auth
 
     def verify_admin(self, token: bytes) -> None:
         if not hmac.compare_digest(token, self._settings.admin_token.get_secret_value().encode()):

@@ -64,15 +64,15 @@ class ToolRoutes:
         return self._by_path[path]
 
     async def call(self, tool: Tool[Any, Any], body: dict[str, Any], request_id: str) -> bytes:
-        auth = await self._authenticator.verify("POST", tool.path, body)
-        bind_contextvars(user_id=auth.user_id, thread_id=auth.thread_id)
-        del body["auth_context"]
-        try:
-            request = tool.request.model_validate(body)
-        except ValidationError as error:
-            raise as_request_error(error) from None
-        _log_fields_of(request)
-        response = await self._handlers[tool.name](Caller(auth, request_id), request)
+        async with self._authenticator.verified("POST", tool.path, body) as auth:
+            bind_contextvars(user_id=auth.user_id, thread_id=auth.thread_id)
+            del body["auth_context"]
+            try:
+                request = tool.request.model_validate(body)
+            except ValidationError as error:
+                raise as_request_error(error) from None
+            _log_fields_of(request)
+            response = await self._handlers[tool.name](Caller(auth, request_id), request)
         _log_fields_of(response)
         # By the declared model, so that a subclass's further fields stay inside the service.
         content: bytes = tool.response.__pydantic_serializer__.to_json(response)

@@ -12,6 +12,7 @@ from typing import Any, ClassVar, Self, TypedDict, Unpack
 
 from pydantic import JsonValue
 
+from gateway_client.client.connections import Connections
 from gateway_client.client.environ import objects_from, required
 from gateway_client.client.handles import Environment, EnvironmentRef, Job
 from gateway_client.client.io import AsyncIo, BlockingIo
@@ -59,8 +60,9 @@ class ComputeClient:
         verify: ssl.SSLContext | bool = True,
     ) -> None:
         """`objects` carries the files of `job`. Unset, the STORAGE_* variables describe it."""
-        io = self._io_class(verify)
-        self._session = Session(io, url, hmac_secret, admin_token, retry_seconds)
+        io = self._io_class()
+        connections = Connections(io, url, verify)
+        self._session = Session(io, connections, hmac_secret, admin_token, retry_seconds)
         self._given_objects = objects
         self._environ: Mapping[str, str] = os.environ
 
@@ -82,8 +84,7 @@ class ComputeClient:
         await self.close()
 
     async def close(self) -> None:
-        with self._session.io.shielded():
-            await self._session.io.close()
+        await self._session.connections.close()
 
     @contextlib.asynccontextmanager
     async def job(

@@ -5,7 +5,6 @@ with no loop and no thread, and the blocking client is the async one's own code.
 """
 
 import contextlib
-import ssl
 import time
 from collections.abc import Callable, Coroutine
 from contextlib import AbstractContextManager
@@ -13,16 +12,19 @@ from typing import Any, Protocol, TypeVar
 
 import anyio
 import anyio.to_thread
-import httpx
+import httpcore
 
 T = TypeVar("T")
 
-# A long command holds its connection, so their number has no cap.
-_POOL = httpx.Limits(max_connections=None, max_keepalive_connections=20, keepalive_expiry=30)
-
 
 class Io(Protocol):
-    async def send(self, request: httpx.Request) -> httpx.Response: ...
+    @property
+    def connection_class(self) -> Callable[..., Any]: ...
+
+    async def exchange(self, connection: Any, request: httpcore.Request) -> httpcore.Response:
+        """The response, read whole. If this fails, the connection has been closed."""
+
+    async def hang_up(self, connection: Any) -> None: ...
 
     async def sleep(self, seconds: float) -> None: ...
 
@@ -30,15 +32,21 @@ class Io(Protocol):
 
     def shielded(self) -> AbstractContextManager[object]: ...
 
-    async def close(self) -> None: ...
-
 
 class AsyncIo:
-    def __init__(self, verify: ssl.SSLContext | bool) -> None:
-        self._http = httpx.AsyncClient(verify=verify, limits=_POOL)
+    connection_class = httpcore.AsyncHTTPConnection
 
-    async def send(self, request: httpx.Request) -> httpx.Response:
-        return await self._http.send(request)
+    async def exchange(
+        self, connection: httpcore.AsyncHTTPConnection, request: httpcore.Request
+    ) -> httpcore.Response:
+        response = await connection.handle_async_request(request)
+        await response.aread()
+        with self.shielded():
+            await response.aclose()
+        return response
+
+    async def hang_up(self, connection: httpcore.AsyncHTTPConnection) -> None:
+        await connection.aclose()
 
     async def sleep(self, seconds: float) -> None:
         await anyio.sleep(seconds)
@@ -49,16 +57,20 @@ class AsyncIo:
     def shielded(self) -> AbstractContextManager[object]:
         return anyio.CancelScope(shield=True)
 
-    async def close(self) -> None:
-        await self._http.aclose()
-
 
 class BlockingIo:
-    def __init__(self, verify: ssl.SSLContext | bool) -> None:
-        self._http = httpx.Client(verify=verify, limits=_POOL)
+    connection_class = httpcore.HTTPConnection
 
-    async def send(self, request: httpx.Request) -> httpx.Response:
-        return self._http.send(request)
+    async def exchange(
+        self, connection: httpcore.HTTPConnection, request: httpcore.Request
+    ) -> httpcore.Response:
+        response = connection.handle_request(request)
+        response.read()
+        response.close()
+        return response
+
+    async def hang_up(self, connection: httpcore.HTTPConnection) -> None:
+        connection.close()
 
     async def sleep(self, seconds: float) -> None:
         time.sleep(seconds)  # noqa: ASYNC251
@@ -68,9 +80,6 @@ class BlockingIo:
 
     def shielded(self) -> AbstractContextManager[object]:
         return contextlib.nullcontext()
-
-    async def close(self) -> None:
-        self._http.close()
 
 
 def finish(coroutine: Coroutine[Any, Any, T]) -> T:

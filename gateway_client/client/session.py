@@ -3,12 +3,14 @@
 import random
 import secrets
 import time
-from collections.abc import Callable, Mapping
+from collections.abc import Awaitable, Callable, Mapping
 from typing import Any, TypeVar
+from urllib.parse import urlencode
 
-import httpx
+import httpcore
 from pydantic import BaseModel, ValidationError
 
+from gateway_client.client.connections import CONNECT_SECONDS, Connections
 from gateway_client.client.io import Io
 from gateway_client.contract import signing
 from gateway_client.contract.admin import Route
@@ -26,19 +28,21 @@ from gateway_client.contract.tools import Tool
 ResponseT = TypeVar("ResponseT", bound=ResponseModel)
 
 ANSWER_SECONDS = 90
-_CONNECT_SECONDS = 5
 _FIRST_PAUSE_SECONDS, _LONGEST_PAUSE_SECONDS = 0.05, 2
 _JSON = {"Content-Type": "application/json"}
 
 
 class Session:
     def __init__(
-        self, io: Io, url: str, hmac_secret: str, admin_token: str | None, retry_seconds: float
+        self,
+        io: Io,
+        connections: Connections,
+        hmac_secret: str,
+        admin_token: str | None,
+        retry_seconds: float,
     ) -> None:
-        if not url.startswith(("http://", "https://")):
-            raise ValueError(f"the service's URL must begin with http:// or https://, not {url!r}")
         self.io = io
-        self._url = url.rstrip("/")
+        self.connections = connections
         self._hmac_secret = hmac_secret
         self._admin_token = admin_token
         self._retry_seconds = retry_seconds
@@ -55,7 +59,7 @@ class Session:
             fields = {**fields, "idempotency_key": secrets.token_hex(16)}
         arguments = _checked(tool.request, fields).model_dump(exclude_unset=True)
 
-        def build() -> httpx.Request:
+        def attempt() -> Awaitable[httpcore.Response]:
             context = {**auth, "issued_at": int(time.time()), "nonce": secrets.token_hex(16)}
             body = {**arguments, "auth_context": context}
             try:
@@ -63,9 +67,9 @@ class Session:
             except ValueError as error:
                 raise InvalidRequest(f"the request cannot be sent as JSON: {error}") from None
             content = signing.canonical_json(body)
-            return self._request("POST", tool.path, wait, content=content, headers=_JSON)
+            return self.connections.send("POST", tool.path, _JSON, content, wait)
 
-        return await self._with_retries(build, tool.response)
+        return await self._with_retries(attempt, tool.response)
 
     async def call_route(
         self, route: Route[Any, ResponseT], fields: dict[str, Any], admin_token: str | None
@@ -76,25 +80,28 @@ class Session:
                 f"{route.path} needs an admin token, and the client has none"
             )
         arguments = _checked(route.request, fields).model_dump(mode="json", exclude_unset=True)
-        options = {"params" if route.method == "GET" else "json": arguments}
-        options["headers"] = {ADMIN_TOKEN_HEADER: token.encode()}
+        if route.method == "GET":
+            target, content = f"{route.path}?{urlencode(arguments)}", b""
+        else:
+            target, content = route.path, signing.canonical_json(arguments)
+        headers = {**_JSON, ADMIN_TOKEN_HEADER: token}
         return await self._with_retries(
-            lambda: self._request(route.method, route.path, ANSWER_SECONDS, **options),
+            lambda: self.connections.send(route.method, target, headers, content, ANSWER_SECONDS),
             route.response,
         )
 
     async def probe(self, route: Route[Any, ResponseT]) -> ResponseT:
         """One quick attempt. A probe's 503 is an answer like any other."""
-        response = await self._send(self._request(route.method, route.path, _CONNECT_SECONDS))
+        response = await self.connections.send(route.method, route.path, {}, b"", CONNECT_SECONDS)
         return self._parse(response, route.response, success=(200, 503))
 
     async def _with_retries(
-        self, build: Callable[[], httpx.Request], model: type[ResponseT]
+        self, attempt: Callable[[], Awaitable[httpcore.Response]], model: type[ResponseT]
     ) -> ResponseT:
         give_up, pause = None, _FIRST_PAUSE_SECONDS
         while True:
             try:
-                return self._parse(await self._send(build()), model)
+                return self._parse(await attempt(), model)
             except ComputeUnavailable:
                 give_up = give_up or time.monotonic() + self._retry_seconds
                 if time.monotonic() + pause > give_up:
@@ -102,22 +109,10 @@ class Session:
             await self.io.sleep(pause * random.uniform(0.5, 1))
             pause = min(pause * 2, _LONGEST_PAUSE_SECONDS)
 
-    def _request(self, method: str, path: str, wait: float, **options: Any) -> httpx.Request:
-        timeout = httpx.Timeout(wait, connect=_CONNECT_SECONDS).as_dict()
-        return httpx.Request(method, self._url + path, extensions={"timeout": timeout}, **options)
-
-    async def _send(self, request: httpx.Request) -> httpx.Response:
-        try:
-            return await self.io.send(request)
-        except httpx.RequestError as error:
-            raise ComputeUnavailable(
-                f"no answer from the service at {self._url}: {str(error) or repr(error)}"
-            ) from error
-
     def _parse(
-        self, response: httpx.Response, model: type[ResponseT], success: tuple[int, ...] = (200,)
+        self, response: httpcore.Response, model: type[ResponseT], success: tuple[int, ...] = (200,)
     ) -> ResponseT:
-        status = response.status_code
+        status = response.status
         try:
             if status in success:
                 return model.model_validate_json(response.content)
@@ -125,7 +120,8 @@ class Session:
         except ValidationError:
             # A proxy in front of the service says this while the service restarts.
             kind = ComputeUnavailable if status in (502, 503, 504) else ExecServiceError
-            raise kind(f"{self._url} gave an answer that is not the service's ({status})") from None
+            url = self.connections.url
+            raise kind(f"{url} gave an answer that is not the service's ({status})") from None
         fallback = ComputeUnavailable if status == 503 else ExecServiceError
         error = ERRORS_BY_CODE.get(refusal.code, fallback)(
             refusal.error,

@@ -71,6 +71,7 @@ class Commands:
         self._oom_kills = linux.OomCounter()
         self._running: set[Command] = set()
         self._spare: Keeper | None = None
+        self._may_have_leftovers = False
         self.rlimits: dict[int, int] = {}
         self.started_count = 0
 
@@ -141,7 +142,8 @@ class Commands:
     def _is_crowded(self) -> bool:
         """Whether a shell might start, only to fail at its first fork."""
         limit = self.rlimits.get(resource.RLIMIT_NPROC)
-        if limit is None or not self.any_process_alive:
+        self._may_have_leftovers = self._may_have_leftovers and self.any_process_alive
+        if limit is None or not self._may_have_leftovers:
             return False
         used = 1 + sum(process.threads for process in processes.snapshot())
         return used + _PROCESSES_FOR_A_COMMAND > limit
@@ -161,6 +163,7 @@ class Commands:
         if keeper.is_reusable and may_write and not self._spare:
             self._spare = keeper
         else:
+            self._may_have_leftovers |= not keeper.is_reusable
             keeper.dismiss()
 
     async def _time_out(self, command: Command) -> None:

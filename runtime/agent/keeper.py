@@ -23,7 +23,7 @@ from runtime.agent import linux, processes
 from runtime.agent.loop import Event, Loop
 from runtime.agent.processes import Processes
 
-_SHELL = "/bin/bash" if os.path.exists("/bin/bash") else "/bin/sh"
+SHELL = "/bin/bash" if os.path.exists("/bin/bash") else "/bin/sh"
 # Commands yield the CPU to the agent, which can then still kill hundreds of busy processes.
 _NICENESS = 10
 _KILLED = 128 + signal.SIGKILL
@@ -174,8 +174,8 @@ def _run_job(job_fd: int, *streams: int) -> tuple[int, int]:
         os.chdir(job["cwd"])
         failure = _NOT_SPAWNED
         shell = os.posix_spawn(
-            _SHELL,
-            [os.path.basename(_SHELL), "-c", "--", job["command"]],
+            SHELL,
+            [os.path.basename(SHELL), "-c", "--", job["command"]],
             job["env"],
             file_actions=[
                 *((os.POSIX_SPAWN_DUP2, fd, standard) for standard, fd in enumerate(streams)),

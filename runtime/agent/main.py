@@ -14,6 +14,7 @@ from runtime.agent.commands import Commands
 from runtime.agent.disk import Disk
 from runtime.agent.files import Files
 from runtime.agent.frames import Frame
+from runtime.agent.keeper import SHELL
 from runtime.agent.loop import Loop
 from runtime.agent.outputs import Outputs
 from runtime.agent.processes import Processes
@@ -78,7 +79,8 @@ class Agent:
         floor_bytes: int,
         processes: int | None,
     ) -> Reply:
-        self._variables = {**os.environ, **variables}
+        # Without SHELL, bash looks its user up at every start.
+        self._variables = {"SHELL": SHELL, **os.environ, **variables}
         self._disk.quota, self._disk.floor = disk_bytes, floor_bytes
         self._commands.rlimits = {resource.RLIMIT_FSIZE: disk_bytes, resource.RLIMIT_CORE: 0}
         if processes:

@@ -1,10 +1,10 @@
-"""The one connection to the database. No APSW exception leaves this file."""
+"""The connections to the database. No APSW exception leaves this file."""
 
 import fcntl
 import json
 import os
 from collections.abc import AsyncIterator, Callable, Iterator, Mapping
-from contextlib import asynccontextmanager, contextmanager
+from contextlib import ExitStack, asynccontextmanager, closing, contextmanager, suppress
 from datetime import UTC, datetime
 from pathlib import Path
 from typing import Any, Concatenate, ParamSpec, TypeVar
@@ -15,6 +15,7 @@ from pydantic import BaseModel, ValidationInfo, field_validator
 
 from gateway_client.contract.errors import DatabaseUnavailable
 from runtime.settings import Settings, anchor
+from supervisor.parallel import failing_together
 from supervisor.store.migrations import migrate
 
 P = ParamSpec("P")
@@ -79,9 +80,13 @@ class Transaction:
 
 
 class Database:
-    def __init__(self, connection: apsw.Connection) -> None:
+    def __init__(self, connection: apsw.Connection, eager: apsw.Connection, log_fd: int) -> None:
         self._connection = connection
+        self._eager = eager
+        self._log_fd = log_fd
         self._turn = trio.StrictFIFOLock()
+        self._flushing = trio.Lock()
+        self._eager_commits = self._flushed_commits = 0
         self.instance_id: str = connection.execute("SELECT instance_id FROM exec_instance").get
 
     async def transact(
@@ -102,6 +107,38 @@ class Database:
                 return await trio.to_thread.run_sync(run)
         raise DatabaseUnavailable(f"the database has been busy for {_QUEUE_SECONDS} s")
 
+    @asynccontextmanager
+    async def transact_eagerly(self, work: Callable[[Transaction], T]) -> AsyncIterator[T]:
+        """For a tiny transaction on the hot path: the block runs while the disk is flushed.
+
+        On entry the commit survives any crash of the process, and on exit a power cut too.
+        """
+        committed: list[T] = []
+        if not self._turn.locked():
+            with _as_outage(), suppress(apsw.BusyError):
+                with self._eager:
+                    result = work(Transaction(self._eager))
+                committed.append(result)
+        if not committed:
+            yield await self.transact(work)
+            return
+        self._eager_commits += 1
+        async with failing_together() as nursery:
+            nursery.start_soon(self._flush, self._eager_commits)
+            yield committed[0]
+
+    async def _flush(self, commits: int) -> None:
+        """Commits that arrive during one flush share the next."""
+        with trio.CancelScope(shield=True):
+            async with self._flushing:
+                if self._flushed_commits < commits:
+                    covered = self._eager_commits
+                    try:
+                        await trio.to_thread.run_sync(os.fdatasync, self._log_fd)
+                    except OSError as error:
+                        raise DatabaseUnavailable(f"the database's disk failed: {error}") from None
+                    self._flushed_commits = covered
+
     async def probe(self) -> None:
         statement = "UPDATE exec_instance SET probed_at = ?"
         await self.transact(lambda transaction: transaction.change(statement, datetime.now(UTC)))
@@ -109,20 +146,23 @@ class Database:
 
 @asynccontextmanager
 async def open_database(path: Path) -> AsyncIterator[Database]:
-    with _sole_daemon(path):
+    with _sole_daemon(path), ExitStack() as stack:
         await trio.to_thread.run_sync(migrate, path)
         with _as_outage():
-            connection = apsw.Connection(str(path))
-        try:
-            with _as_outage():
-                connection.set_busy_timeout(_BUSY_MILLISECONDS)
-                connection.pragma("journal_mode", "wal")
-                connection.pragma("synchronous", "full")
-                connection.transaction_mode = "IMMEDIATE"
-                database = Database(connection)
-            yield database
-        finally:
-            connection.close()
+            connection = stack.enter_context(closing(apsw.Connection(str(path))))
+            connection.set_busy_timeout(_BUSY_MILLISECONDS)
+            connection.pragma("journal_mode", "wal")
+            connection.pragma("synchronous", "full")
+            # It runs on the event loop, so it leaves flushes, checkpoints and waiting to others.
+            eager = stack.enter_context(closing(apsw.Connection(str(path))))
+            eager.pragma("synchronous", "normal")
+            eager.wal_autocheckpoint(0)
+            connection.transaction_mode = eager.transaction_mode = "IMMEDIATE"
+            connection.execute("SELECT * FROM exec_instance").fetchall()
+            # SQLite keeps no lock on the log itself, so a second descriptor of it is harmless.
+            log = stack.enter_context(open(connection.filename_wal, "rb"))  # noqa: ASYNC230
+            database = Database(connection, eager, log.fileno())
+        yield database
 
 
 @contextmanager
