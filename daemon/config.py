@@ -40,6 +40,13 @@ class ConfigError(Exception):
 
 
 class Config(Settings):
+    """`exec-service serve --config FILE` reads these keys from YAML, and `dev --set` takes them.
+
+    - `${NAME}` and `${NAME:-default}` are filled in from the environment. `$${` is a plain `${`.
+    - Relative paths start at the file's folder. Sizes may have units: `512Mi`, `2GiB`, `1GB`.
+    - An unknown or repeated key, or a wrong value, stops the daemon with the key's name.
+    """
+
     backend_mode: Literal["local"] = "local"
     server: ServerSettings = _SECTION
     auth: AuthSettings = _SECTION
@@ -50,6 +57,7 @@ class Config(Settings):
     resource_classes: dict[str, ResourceClass] = Field(
         default=DEFAULT_RESOURCE_CLASSES, min_length=1
     )
+    """Giving any replaces the defaults: `small` (1 CPU, 2 GiB), `medium` (2, 4), `large` (4, 8)."""
     limits: LimitSettings = _SECTION
     logging: LogSettings = _SECTION
     supervisor: RestartSettings = _SECTION

@@ -3,13 +3,15 @@ import os
 import pty
 import signal
 import subprocess
+import sys
 
 import pytest
 
 from gateway_client import State, SyncComputeClient
 from tests.harness.daemon import Daemon
 from tests.harness.dev import Dev
-from tests.harness.installs import IMAGE, Account
+from tests.harness.docs import python_examples
+from tests.harness.installs import CHECKOUT, IMAGE, Account, run
 from tests.harness.waiting import free_port, wait_for
 
 
@@ -122,3 +124,12 @@ def test_doctor_names_a_missing_image_and_a_dead_store():
     options = [f"--set=object_storage.{each}" for each in store]
     status, said = command("doctor", "--image", "localhost/absent", *options)
     assert (status, "scripts/build-image" in said, "FAIL  store" in said) == (1, True, True)
+
+
+@pytest.mark.parametrize(
+    ("page", "printed"), [("README.md", "out/sorted.csv"), ("docs/client.md", "hello\n\n404")]
+)
+def test_the_examples_in_the_docs_run(dev, page, printed):
+    (dev.folder / "data.csv").write_text("b\na\n")
+    [example] = python_examples(CHECKOUT / page)
+    assert printed in run(sys.executable, "-c", example, cwd=dev.folder, env=dev.variables)
