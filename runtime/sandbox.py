@@ -35,6 +35,7 @@ _AGENT_MAY_RAISE = (
     errors.FileNotFound,
     errors.EnvironmentNotRunning,
     errors.IdempotencyKeyReused,
+    errors.SandboxRestarted,
     errors.OutcomeUnknown,
     errors.FileTooLarge,
     errors.ProcessLimitReached,
@@ -43,6 +44,10 @@ _AGENT_MAY_RAISE = (
 )
 
 log = structlog.get_logger()
+
+
+class DiedDuringCall(SandboxRestarted):
+    pass
 
 
 class SandboxLost(BackendUnavailable):
@@ -161,7 +166,7 @@ class Sandbox:
             if waiting.cancelled_caught:
                 channel.close(f"the agent did not answer within {patience:g} s")
             channel = await self.connect()
-        raise SandboxRestarted(
+        raise DiedDuringCall(
             "the sandbox died during this call, whose outcome is unknown;"
             " it was restarted with its files, and its processes were lost"
         )

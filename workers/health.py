@@ -12,7 +12,7 @@ log = structlog.get_logger()
 
 
 async def check_health(monitor: ReadinessMonitor, manager: ResourceManager) -> None:
-    reason, store_was_down = "ok", False
+    reason, store_was_down = "ok", True
     while True:
         found = await monitor.refresh()
         if found.reason_code != reason:

@@ -22,6 +22,14 @@ Overrides = Annotated[
     list[str] | None,
     typer.Option("--set", metavar="KEY=VALUE", help="A dotted config key and a YAML value."),
 ]
+Output = Annotated[Path, typer.Option(metavar="DIR", help="Where new and edited files are saved.")]
+User = Annotated[str, typer.Option(help="The user to whom the usage is recorded.")]
+AllowPartial = Annotated[
+    bool, typer.Option("--allow-partial", help="Give up outputs that are past a limit.")
+]
+EnvFile = Annotated[
+    Path | None, typer.Option(metavar="FILE", help="Read the service's variables from here.")
+]
 
 
 @app.command()
@@ -57,27 +65,44 @@ def run(
         list[Path] | None,
         typer.Option("--input", metavar="PATH", help="A file or folder to put in /workspace."),
     ] = None,
-    output: Annotated[
-        Path, typer.Option(metavar="DIR", help="Where new and edited files are saved.")
-    ] = Path("outputs"),
+    output: Output = Path("outputs"),
     timeout: Annotated[int, typer.Option(min=1, help="Seconds that the command may take.")] = 3600,
     resource_class: Annotated[str, typer.Option(help="The size of the sandbox.")] = "small",
     image: Annotated[str | None, typer.Option(help="The name of an allowed image.")] = None,
-    user: Annotated[str, typer.Option(help="The user to whom the usage is recorded.")] = "local",
-    allow_partial: Annotated[
-        bool, typer.Option("--allow-partial", help="Give up outputs that are past a limit.")
+    stdin: Annotated[
+        bool, typer.Option("--stdin", help="Pass standard input, as UTF-8, to the command.")
     ] = False,
-    env_file: Annotated[
-        Path | None, typer.Option(metavar="FILE", help="Read the service's variables from here.")
-    ] = None,
+    user: User = "local",
+    allow_partial: AllowPartial = False,
+    env_file: EnvFile = None,
 ) -> None:
     """Run one job on the service that EXECUTION_SERVICE_URL names, and exit with its status."""
     from daemon.cli.job import JobOrder, run_job
 
     order = JobOrder(
-        command, inputs or [], output, timeout, resource_class, image, user, allow_partial
+        command, inputs or [], output, timeout, resource_class, image, user, allow_partial, stdin
     )
     raise typer.Exit(run_job(order, env_file))
+
+
+@app.command()
+def collect(
+    environment_id: str,
+    output: Output = Path("outputs"),
+    paths: Annotated[
+        list[str] | None,
+        typer.Option("--path", metavar="PATH", help="Save only this, such as /workspace/plots."),
+    ] = None,
+    user: User = "local",
+    allow_partial: AllowPartial = False,
+    env_file: EnvFile = None,
+) -> None:
+    """End a job that `run` could not, and save its outputs."""
+    from daemon.cli.job import collect_job
+    from gateway_client import EnvironmentRef
+
+    environment = EnvironmentRef(environment_id, user, "collect")
+    raise typer.Exit(collect_job(environment, output, paths or [], allow_partial, env_file))
 
 
 @app.command()

@@ -40,6 +40,10 @@ def dev_config(
     return build_config(document, Path.cwd(), kept)
 
 
+def client_environ(env_file: Path | None) -> dict[str, str]:
+    return {**os.environ, **(read_env_file(env_file) if env_file else {})}
+
+
 def read_env_file(path: Path) -> dict[str, str]:
     try:
         with path.open(encoding="utf-8-sig") as file:

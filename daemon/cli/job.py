@@ -1,6 +1,6 @@
-"""`run`: one command, with local files in and out. Only its output goes to stdout."""
+"""`run` and `collect`: local files in and out. Only the command's output goes to stdout."""
 
-import os
+import contextlib
 import shlex
 import signal
 import sys
@@ -10,11 +10,12 @@ from pathlib import Path
 from rich import progress
 from rich.console import Console
 
-from daemon.cli.dev_config import read_env_file
+from daemon.cli.dev_config import client_environ
 from daemon.config import ConfigError
 from gateway_client.client.blocking import SyncComputeClient
-from gateway_client.client.handles import Job
+from gateway_client.client.handles import EnvironmentRef, Job
 from gateway_client.contract.commands import ExecuteCommandResponse
+from gateway_client.contract.environments import DestroyEnvironmentResponse
 from gateway_client.contract.errors import ComputeUnavailable, ExecServiceError
 
 # As for `env` and `timeout`: the job could not be run, or its results not be brought back.
@@ -23,6 +24,7 @@ INTERRUPTED = 130
 # The command's own timeout comes before the environment's deadline.
 _RUNTIME_MARGIN_SECONDS = 30
 _MAX_NAMED_SKIPS = 10
+_FAILURES = (ExecServiceError, ConfigError, ValueError, OSError)
 
 
 @dataclass(frozen=True)
@@ -35,6 +37,7 @@ class JobOrder:
     image: str | None
     user: str
     allow_partial: bool
+    pass_stdin: bool
 
 
 class _Bars:
@@ -69,13 +72,10 @@ def run_job(order: JobOrder, env_file: Path | None) -> int:
     bars = _Bars()
     job = None
     try:
-        environ = {**os.environ, **(read_env_file(env_file) if env_file else {})}
-        with SyncComputeClient.from_env(environ) as client:
-            if not client.check_health():
-                raise ComputeUnavailable(
-                    f"no service answers at {environ['EXECUTION_SERVICE_URL']}"
-                )
-            with client.job(
+        stdin = sys.stdin.buffer.read().decode() if order.pass_stdin else None
+        with (
+            _connect(env_file) as client,
+            client.job(
                 order.inputs,
                 order.output,
                 user_id=order.user,
@@ -84,25 +84,59 @@ def run_job(order: JobOrder, env_file: Path | None) -> int:
                 resource_class=order.resource_class,
                 image_ref=order.image,
                 max_runtime_seconds=order.timeout + _RUNTIME_MARGIN_SECONDS,
-            ) as job:
-                status = _execute(client, job, order)
+            ) as job,
+        ):
+            status = _execute(client, job, order, stdin)
     except KeyboardInterrupt:
         status = INTERRUPTED
-    except (ExecServiceError, ConfigError, ValueError, OSError) as error:
+    except _FAILURES as error:
         bars.close()
         _say(f"error: {error}")
         status = SERVICE_FAILED
     bars.close()
-    if job:
-        _summarise(job, order.output)
-    return SERVICE_FAILED if job and job.ended and job.ended.artifacts_lost else status
+    if job is None:
+        return status
+    if job.ended:
+        _summarise(job.ended, job.files, order.output)
+    if job.ended is None or len(job.files) < len(job.ended.artifacts):
+        again = ["collect", job.environment_id, "--user", job.user_id, "--output", order.output]
+        _say(f"the outputs are kept; to fetch them: exec-service {shlex.join(map(str, again))}")
+    return SERVICE_FAILED if job.ended and job.ended.artifacts_lost else status
 
 
-def _execute(client: SyncComputeClient, job: Job, order: JobOrder) -> int:
+def collect_job(
+    environment: EnvironmentRef,
+    output: Path,
+    paths: list[str],
+    allow_partial: bool,
+    env_file: Path | None,
+) -> int:
+    try:
+        with _connect(env_file) as client, contextlib.closing(_Bars()) as bars:
+            ended = client.destroy_environment(
+                environment, output_paths=paths, allow_partial=allow_partial
+            )
+            files = client.fetch_artifacts(ended.artifacts, output, bars)
+    except _FAILURES as error:
+        _say(f"error: {error}")
+        return SERVICE_FAILED
+    _summarise(ended, files, output)
+    return SERVICE_FAILED if ended.artifacts_lost else 0
+
+
+def _connect(env_file: Path | None) -> SyncComputeClient:
+    environ = client_environ(env_file)
+    client = SyncComputeClient.from_env(environ)
+    if not client.check_health():
+        raise ComputeUnavailable(f"no service answers at {environ['EXECUTION_SERVICE_URL']}")
+    return client
+
+
+def _execute(client: SyncComputeClient, job: Job, order: JobOrder, stdin: str | None) -> int:
     line = order.command[0] if len(order.command) == 1 else shlex.join(order.command)
     timeout = min(order.timeout, job.created.max_runtime_seconds)
     try:
-        result = client.execute_command(job, line, timeout_seconds=timeout)
+        result = client.execute_command(job, line, timeout_seconds=timeout, stdin=stdin)
     except KeyboardInterrupt:
         _say("interrupted; destroying the environment and saving its outputs")
         raise
@@ -122,20 +156,14 @@ def _show(result: ExecuteCommandResponse, timeout: int) -> None:
         _say(notice)
 
 
-def _summarise(job: Job, output: Path) -> None:
-    result = job.ended
-    if result is None:
-        _say(f"the environment {job.environment_id} of user {job.user_id} was not destroyed")
-        return
+def _summarise(result: DestroyEnvironmentResponse, files: list[Path], output: Path) -> None:
     for skipped in result.skipped_artifacts[:_MAX_NAMED_SKIPS]:
         _say(f"not saved ({skipped.reason}): {skipped.logical_path}")
     if result.skipped_count > _MAX_NAMED_SKIPS:
         _say(f"not saved: {result.skipped_count - _MAX_NAMED_SKIPS} more")
     if result.artifacts_lost:
         _say("error: the sandbox was lost with its outputs")
-    if len(job.files) < len(result.artifacts):
-        _say(f"the outputs are in the object store, under {job.created.artifact_prefix}")
-    saved = f"{len(job.files)} file{'' if len(job.files) == 1 else 's'} saved in {output}"
+    saved = f"{len(files)} file{'' if len(files) == 1 else 's'} saved in {output}"
     _say(f"{saved}; {result.usage.runtime_seconds:.2f} s of {result.usage.resource_class} used")
 
 

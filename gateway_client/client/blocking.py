@@ -88,6 +88,7 @@ class SyncComputeClient:
 
     job = _blocking_context(ComputeClient.job)
     close = _blocking(ComputeClient.close)
+    fetch_artifacts = _blocking(ComputeClient.fetch_artifacts)
     create_environment = _blocking(ComputeClient.create_environment)
     list_environments = _blocking(ComputeClient.list_environments)
     get_environment_status = _blocking(ComputeClient.get_environment_status)

@@ -8,6 +8,7 @@ import secrets
 import ssl
 from collections.abc import AsyncIterator, Mapping, Sequence
 from functools import cached_property, partial
+from pathlib import Path
 from typing import Any, ClassVar, Self, TypedDict, Unpack
 
 from pydantic import JsonValue
@@ -18,9 +19,9 @@ from gateway_client.client.handles import Environment, EnvironmentRef, Job
 from gateway_client.client.io import AsyncIo, BlockingIo
 from gateway_client.client.jobs import JobRunner
 from gateway_client.client.session import ANSWER_SECONDS, ResponseT, Session
-from gateway_client.client.transfers import Inputs, LocalPath, Progress
+from gateway_client.client.transfers import Inputs, LocalPath, Progress, Transfers
 from gateway_client.contract import admin, commands, environments, files, tools
-from gateway_client.contract.environments import BackendPolicy, InputObject, State
+from gateway_client.contract.environments import Artifact, BackendPolicy, InputObject, State
 from gateway_client.contract.errors import ChecksumMismatch, ExecServiceError
 from gateway_client.contract.paths import WORKSPACE
 from gateway_client.objects.store import Objects
@@ -117,6 +118,14 @@ class ComputeClient:
             yield job
         finally:
             await runner.end(job, output, allow_partial)
+
+    async def fetch_artifacts(
+        self, artifacts: Sequence[Artifact], output: LocalPath, progress: Progress | None = None
+    ) -> list[Path]:
+        """Save artifacts under `output`, as a job does."""
+        return await self._session.io.run_blocking(
+            lambda: Transfers(self._objects, progress).fetch(artifacts, Path(output))
+        )
 
     async def create_environment(
         self,

@@ -5,6 +5,7 @@ import hashlib
 import io
 import os
 import secrets
+import shutil
 import threading
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from concurrent.futures import CancelledError, ThreadPoolExecutor
@@ -87,6 +88,8 @@ class Transfers:
                     self._objects.get(artifact.object_key, write)
                 if digest.hexdigest() != artifact.sha256:
                     raise ChecksumMismatch(f"the object {artifact.object_key} has changed")
+                if target.is_file():
+                    shutil.copymode(target, draft)
                 return draft.replace(target)
             finally:
                 draft.unlink(missing_ok=True)
@@ -187,6 +190,8 @@ def _files_in(source: Path) -> Iterator[Path]:
         yield source
     elif source.is_dir():
         for child in sorted(source.iterdir()):
+            if child.name == ".env" or os.path.exists(child / "pyvenv.cfg"):
+                continue  # Secrets and virtual environments go in only when they are named.
             if child.is_symlink() and not child.is_file():
                 raise WrongFileType(f"the input {child} is a link, and not to a regular file")
             yield from _files_in(child)

@@ -7,7 +7,7 @@ import fcntl
 import os
 import resource
 
-from gateway_client.contract.errors import InternalError, ProcessLimitReached
+from gateway_client.contract.errors import ExecServiceError, InternalError, ProcessLimitReached
 from runtime.agent import confine, linux, processes
 from runtime.agent.keeper import BadWorkingDirectory, Keeper, KeeperWasDead, memory_file
 from runtime.agent.loop import Event, Loop
@@ -95,6 +95,9 @@ class Commands:
             await self._see_through(command, job, streams, may_write)
             if command.ending:
                 await command.killed
+        except ExecServiceError:
+            self.started_count -= 1
+            raise
         finally:
             self._running.remove(command)
             self._loop.cancel(timer)

@@ -86,6 +86,8 @@ class Keeper:
         await self._children.kill(
             lambda table: processes.descended_from([self.pid], table) - {self.pid}
         )
+        # A keeper that was frozen as soon as it was forked leads no session yet.
+        self._signal(signal.SIGKILL)
         await self._children.kill(lambda table: processes.descended_from([self.pid], table))
 
     def dismiss(self) -> None:
@@ -182,7 +184,8 @@ def _run_job(job_fd: int, *streams: int) -> tuple[int, int]:
                 *((os.POSIX_SPAWN_CLOSE, fd) for fd in streams),
             ],
             setpgroup=0,
-            setsigdef=(signal.SIGPIPE, signal.SIGXFSZ),
+            # SIGXFSZ stays ignored, so a write past the limit is an error and not a silent death.
+            setsigdef=[signal.SIGPIPE],
         )
     except OSError as error:
         return failure, error.errno or errno.EIO

@@ -8,7 +8,7 @@ import resource
 import signal
 from collections.abc import Awaitable, Callable
 
-from gateway_client.contract.errors import EnvironmentNotRunning, ExecServiceError
+from gateway_client.contract import errors
 from runtime.agent import confine, frames, link, linux, places
 from runtime.agent.commands import Commands
 from runtime.agent.disk import Disk
@@ -29,6 +29,7 @@ class Agent:
         self._commands = Commands(loop, children)
         self._disk = Disk(loop, self._commands)
         self._records = Records(f"{places.STATE}/keys")
+        self._owes_restart_notice = self._records.has_predecessor
         self._variables: dict[str, str] = {}
         self._deadline: object = None
         self._is_halted = False
@@ -54,7 +55,7 @@ class Agent:
 
     async def answer(self, request: Frame) -> Frame:
         arguments = json.loads(request.json)
-        operation = self._operations[arguments.pop("op")]
+        operation = self._operations.get(arguments.pop("op"), _unknown_operation)
         once = arguments.pop("once", None)
 
         async def work() -> Reply:
@@ -66,7 +67,7 @@ class Agent:
         kind = frames.RESULT
         try:
             result, data = await (self._records.once(once[0], once[1], work) if once else work())
-        except ExecServiceError as error:
+        except errors.ExecServiceError as error:
             kind, result, data = frames.ERROR, {"code": error.code, "error": error.message}, b""
         return Frame(kind, request.request_id, json.dumps(result).encode(), data)
 
@@ -106,7 +107,16 @@ class Agent:
         variables: dict[str, str],
         timeout: float,
         max_output: int,
+        restart_is_known: bool = False,
     ) -> Reply:
+        # A command may rely on a background process, so the caller hears of a restart first.
+        must_tell = self._owes_restart_notice and not restart_is_known
+        self._owes_restart_notice = False
+        if must_tell:
+            raise errors.SandboxRestarted(
+                "the sandbox died and was restarted with its files; its processes were lost."
+                " This command was not run: send it again"
+            )
         await self._disk.refresh()
         self._require_running()
         self._disk.watch()
@@ -131,7 +141,11 @@ class Agent:
 
     def _require_running(self) -> None:
         if self._is_halted:
-            raise EnvironmentNotRunning("the environment is stopping")
+            raise errors.EnvironmentNotRunning("the environment is stopping")
+
+
+async def _unknown_operation(*_: object, **__: object) -> Reply:
+    raise errors.InternalError("this environment began under an older version, which lacks this")
 
 
 def main() -> None:

@@ -46,6 +46,7 @@ class Records:
             start = max(os.fstat(self._journal).st_size - wanted, 0)
             history = os.pread(self._journal, wanted, start).decode("latin-1")
         self._forgotten = dict.fromkeys(history.split())
+        self.has_predecessor = bool(history)
 
     async def once(self, key: str, fingerprint: str, work: Callable[[], Awaitable[Reply]]) -> Reply:
         if key in self._forgotten:

@@ -59,6 +59,8 @@ class PrivatePodmanService(trio.abc.AsyncResource):
                     stdin=subprocess.DEVNULL,
                     stdout=log,
                     stderr=log,
+                    # conmon leaves a file here when a container runs out of memory.
+                    cwd=self._folder,
                     start_new_session=True,
                 )
         except FileNotFoundError:

@@ -17,13 +17,12 @@ from gateway_client.contract.errors import (
     ChecksumMismatch,
     ExecServiceError,
     InvalidRequest,
-    SandboxRestarted,
 )
 from gateway_client.contract.fields import KeyedRequest
 from runtime import operations
 from runtime.agent.records import KEY_LENGTH
 from runtime.operations import AnswerT, CommandResult, Operation
-from runtime.sandbox import ANSWER_SECONDS, Sandbox
+from runtime.sandbox import DiedDuringCall, Sandbox
 from supervisor.environments.digest import sha256_of
 from supervisor.environments.settings import LimitSettings
 from supervisor.environments.sizes import require_at_most, require_small_variables
@@ -38,7 +37,7 @@ class SandboxTools:
     def __init__(self, sandbox: Sandbox, limits: LimitSettings, command_count: int) -> None:
         self._sandbox = sandbox
         self._limits = limits
-        self._restarts_told = sandbox.restart_count
+        self._restart_told: int | None = None
         self.command_count = command_count
 
     async def execute_command(self, request: ExecuteCommandRequest) -> ExecuteCommandResponse:
@@ -59,14 +58,17 @@ class SandboxTools:
             "timeout": timeout,
             "max_output": limits.max_output_bytes if max_output is None else max_output,
         }
-        await self._tell_of_restart()
+        once = await _once(request, operations.RUN, job, stdin)
+        sandbox = self._sandbox
+        await sandbox.connect()
+        job["restart_is_known"] = self._restart_told == sandbox.restart_count
         self.command_count += 1
         try:
-            result, output = await self._once(
-                request, operations.RUN, job, stdin, timeout + _TIMEOUT_GRACE_SECONDS
+            result, output = await sandbox.ask(
+                operations.RUN, job | once, stdin, patience=timeout + _TIMEOUT_GRACE_SECONDS
             )
-        except SandboxRestarted:
-            self._restarts_told = self._sandbox.restart_count
+        except DiedDuringCall:
+            self._restart_told = sandbox.restart_count
             raise
         except ExecServiceError:
             self.command_count -= 1
@@ -88,7 +90,7 @@ class SandboxTools:
     async def write_file(self, request: files.WriteFileRequest) -> files.WriteFileResponse:
         content = request.content.encode()
         require_at_most("content", len(content), self._limits.max_transfer_bytes)
-        await self._once(request, operations.WRITE, {"path": request.path}, content)
+        await self._ask_once(request, operations.WRITE, {"path": request.path}, content)
         return files.WriteFileResponse(bytes_written=len(content))
 
     async def edit_file(self, request: files.EditFileRequest) -> files.EditFileResponse:
@@ -101,7 +103,7 @@ class SandboxTools:
             "replace_all": request.replace_all,
             "max_bytes": self._limits.max_edit_bytes,
         }
-        return (await self._once(request, operations.EDIT, arguments, old + new))[0]
+        return (await self._ask_once(request, operations.EDIT, arguments, old + new))[0]
 
     async def list_dir(self, request: files.ListDirRequest) -> files.ListDirResponse:
         arguments = {"path": request.path, "limit": self._limits.max_results}
@@ -122,7 +124,7 @@ class SandboxTools:
         require_at_most("content_base64", len(content), self._limits.max_transfer_bytes)
         if (actual := await sha256_of(content)) != request.sha256:
             raise ChecksumMismatch(f"sha256: that of content_base64, decoded, is {actual}")
-        await self._once(request, operations.WRITE, {"path": request.remote_path}, content)
+        await self._ask_once(request, operations.WRITE, {"path": request.remote_path}, content)
         return files.UploadFileResponse(size=len(content), sha256=actual)
 
     async def download_file(self, request: files.DownloadFileRequest) -> files.DownloadFileResponse:
@@ -133,16 +135,6 @@ class SandboxTools:
             size=len(content),
             sha256=await sha256_of(content),
         )
-
-    async def _tell_of_restart(self) -> None:
-        """A command may rely on a background process, so the caller hears of a restart first."""
-        await self._sandbox.connect()
-        if self._restarts_told != self._sandbox.restart_count:
-            self._restarts_told = self._sandbox.restart_count
-            raise SandboxRestarted(
-                "the sandbox died and was restarted with its files; its processes were lost."
-                " This command was not run: send it again"
-            )
 
     async def _search(
         self,
@@ -155,21 +147,27 @@ class SandboxTools:
         }
         return (await self._sandbox.ask(operation, arguments))[0]
 
-    async def _once(
+    async def _ask_once(
         self,
         request: KeyedRequest,
         operation: Operation[AnswerT],
-        arguments: Mapping[str, object],
+        arguments: dict[str, object],
         data: bytes,
-        patience: float = ANSWER_SECONDS,
     ) -> tuple[AnswerT, bytes]:
-        """A call without a key gets one too, since it is sent again if the channel drops."""
-        key = (request.idempotency_key or secrets.token_hex(16)).encode()
-        asked = json.dumps([operation.name, arguments, await sha256_of(data)], sort_keys=True)
-        once = [hashlib.sha256(each).hexdigest()[:KEY_LENGTH] for each in (key, asked.encode())]
-        return await self._sandbox.ask(
-            operation, {**arguments, "once": once}, data, patience=patience
-        )
+        once = await _once(request, operation, arguments, data)
+        return await self._sandbox.ask(operation, arguments | once, data)
+
+
+async def _once(
+    request: KeyedRequest,
+    operation: Operation[AnswerT],
+    arguments: Mapping[str, object],
+    data: bytes,
+) -> dict[str, object]:
+    """A call without a key gets one too, since it is sent again if the channel drops."""
+    key = (request.idempotency_key or secrets.token_hex(16)).encode()
+    asked = json.dumps([operation.name, arguments, await sha256_of(data)], sort_keys=True).encode()
+    return {"once": [hashlib.sha256(each).hexdigest()[:KEY_LENGTH] for each in (key, asked)]}
 
 
 def _command_response(result: CommandResult, output: bytes) -> ExecuteCommandResponse:

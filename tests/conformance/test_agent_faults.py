@@ -45,11 +45,11 @@ def running(service, env, command, **options):
 def test_a_dead_agent_is_reported_and_costs_neither_files_nor_bill(service, client, minio, env, sh):
     sh("echo kept > f; sleep 300 &", idempotency_key="before")
     service.kill_agent(env.environment_id)
+    with pytest.raises(errors.OutcomeUnknown):
+        sh("echo kept > f; sleep 300 &", idempotency_key="before")
     with pytest.raises(errors.SandboxRestarted, match="processes were lost"):
         sh("true")
     assert sh("cat f").stdout == "kept\n"
-    with pytest.raises(errors.OutcomeUnknown):
-        sh("echo kept > f; sleep 300 &", idempotency_key="before")
 
     service.kill_agent(env.environment_id)
     ended = client.destroy_environment(env)

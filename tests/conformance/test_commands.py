@@ -69,6 +69,12 @@ def test_a_timeout_gives_the_output_so_far_and_nothing_runs_on(sh, processes):
     assert sh("ls").stdout == ""
 
 
+def test_a_timeout_that_comes_before_the_shell_is_an_ordinary_timeout(sh):
+    for _ in range(5):
+        sh("sleep 300 &")
+        assert sh("sleep 5", timeout_seconds=0.0001).timed_out
+
+
 def test_a_timeout_kills_every_descendant_and_no_other_commands(sh, processes):
     sh("sleep 700 &")
     with ThreadPoolExecutor() as pool:

@@ -89,7 +89,7 @@ def test_a_full_disk_refuses_writes_and_allows_cleaning_up(client, env, sh):
     assert "No space" in filled.notices[0]
     with pytest.raises(errors.NoSpace, match="no space"):
         client.write_file(env, "/workspace/f", "replacement")
-    assert sh("head -c 1M /dev/zero > more").exit_code != 0
+    assert "File too large" in sh("head -c 1M /dev/zero > more").stderr
     assert client.download_file(env, "/workspace/f") == b"precious"
     assert "fill1" in [entry.name for entry in client.list_dir(env).entries]
     assert sh("rm fill*").exit_code == 0

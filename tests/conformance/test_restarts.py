@@ -3,6 +3,7 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
+from gateway_client import errors
 from tests.harness.waiting import wait_for
 
 
@@ -11,6 +12,8 @@ def test_a_sandbox_and_its_keys_outlive_the_daemon(service, client, minio, how):
     env = service.create(env={"V": "kept"}, idempotency_key=how.name)
     tally = {"command": "echo t >> tally; sleep 300 & echo $RANDOM$!", "idempotency_key": "k"}
     first = client.execute_command(env, **tally)
+    with pytest.raises(errors.FileNotFound):
+        client.execute_command(env, "true", cwd="/workspace/absent")
     service.restart(how)
 
     assert service.create(env={"V": "kept"}, idempotency_key=how.name) == env

@@ -16,6 +16,9 @@ def files(tmp_path, monkeypatch):
 
 
 def test_files_and_folders_keep_their_names():
+    for left_out in ("d/.env", "d/py/pyvenv.cfg"):
+        Path(left_out).parent.mkdir(exist_ok=True)
+        Path(left_out).touch()
     assert list(plan_inputs(["a.csv", "d/"])) == [
         "/workspace/a.csv",
         "/workspace/d/a.csv",

@@ -3,6 +3,7 @@ import ctypes
 import json
 import os
 import secrets
+import select
 import shutil
 import signal
 import socket
@@ -167,7 +168,12 @@ class Daemon:
         return subprocess.run(pgrep, capture_output=True).stdout.split()
 
     def kill_agent(self, environment_id):
-        os.kill(self.agent_pid(environment_id), signal.SIGKILL)
+        pidfd = os.pidfd_open(self.agent_pid(environment_id))
+        try:
+            signal.pidfd_send_signal(pidfd, signal.SIGKILL)
+            assert select.select([pidfd], [], [], 30)[0], "the agent did not die"
+        finally:
+            os.close(pidfd)
 
     def agent_socket(self, environment_id):
         """A copy of the agent's own end of the channel, with which a test can act as the agent."""
@@ -194,6 +200,7 @@ class Daemon:
 
     def _spawn(self, command, log_name, variables=None):
         options = self.account.options | {"env": self.account.options["env"] | (variables or {})}
+        options["cwd"] = self.folder
         with (self.folder / log_name).open("ab") as log:
             return subprocess.Popen(command, stdout=log, stderr=log, **options)
 

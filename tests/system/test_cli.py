@@ -47,6 +47,22 @@ def test_run_explains_its_own_failures(dev):
     assert (status, "EXECUTION_SERVICE_URL is not set" in said) == (125, True)
 
 
+def test_run_passes_stdin_and_keeps_the_mode_of_an_edited_file(dev):
+    script = dev.folder / "s.sh"
+    script.touch(0o755)
+    options = ("--stdin", "--input", "s.sh", "--output", ".")
+    dev.start_job(*options, "--", "cat >> s.sh", stdin=subprocess.PIPE).communicate("piped")
+    assert (script.read_text(), os.access(script, os.X_OK)) == ("piped", True)
+
+
+def test_a_job_whose_outputs_are_past_a_limit_can_be_collected(dev):
+    status, _, stderr = dev.run("--output", "later", "--", "echo ok > small; truncate -s 2G big")
+    advice = stderr.rpartition("to fetch them: exec-service ")[2].split()
+    collected = command(*advice, "--allow-partial", cwd=dev.folder, env=dev.variables)
+    assert (status, collected[0], "(file_too_large)" in collected[1]) == (125, 0, True)
+    assert (dev.folder / "later/small").read_text() == "ok\n"
+
+
 def test_ctrl_c_destroys_the_environment_and_keeps_its_files(dev):
     job = dev.start_job("--user", "hasty", "--output", "saved", "--", "touch half; sleep 300")
     wait_for(lambda: list(dev.folder.glob("state/sandboxes/*/*/workspace/half")), "the command")
