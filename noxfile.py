@@ -3,7 +3,7 @@
 import nox
 
 nox.options.default_venv_backend = "none"
-nox.options.sessions = ["lint", "types", "unit", "integration"]
+nox.options.sessions = ["lint", "types", "unit", "integration", "crashes"]
 
 SHELL_SCRIPTS = [
     ".ci/run",
@@ -30,15 +30,26 @@ def types(session: nox.Session) -> None:
 @nox.session
 def unit(session: nox.Session) -> None:
     """Tests that need no sandbox and no server."""
-    session.run(
-        "pytest", "-q", "--ignore=tests/conformance", "--ignore=tests/system", *session.posargs
-    )
+    ignored = [f"--ignore=tests/{name}" for name in ("conformance", "system", "chaos")]
+    session.run("pytest", "-q", *ignored, *session.posargs)
 
 
 @nox.session
 def integration(session: nox.Session) -> None:
     """The real daemon, on every runtime, against MinIO."""
     session.run("pytest", "-q", "tests/conformance", "tests/system", *session.posargs)
+
+
+@nox.session
+def crashes(session: nox.Session) -> None:
+    """20 kills of the daemon under load. CHAOS_SEED picks another run."""
+    session.run("pytest", "-qs", "tests/chaos", *session.posargs)
+
+
+@nox.session
+def chaos(session: nox.Session) -> None:
+    """The same with 200 kills."""
+    session.run("pytest", "-qs", "tests/chaos", *session.posargs, env={"CHAOS_KILLS": "200"})
 
 
 @nox.session

@@ -68,9 +68,7 @@ class Authenticator:
         try:
             expected = signing.sign(settings.hmac_secret.get_secret_value(), method, path, body)
         except ValueError:
-            raise InvalidRequest(
-                f"{_uncarriable_field(body)}: holds a lone surrogate or a number that is not finite"
-            ) from None
+            raise InvalidRequest(str(signing.uncarriable_field(body))) from None
         if not hmac.compare_digest(expected, auth.token):
             raise AuthenticationFailed("auth_context.token: the signature does not match")
         expiry = auth.issued_at + settings.ttl_seconds + _NONCE_MARGIN_SECONDS
@@ -94,12 +92,3 @@ def _auth_context(body: dict[str, Any]) -> AuthContext:
     except ValidationError as error:
         faults = (f"auth_context.{line}" for line in describe(error))
         raise AuthenticationFailed("; ".join(faults)) from None
-
-
-def _uncarriable_field(body: dict[str, Any]) -> str:
-    for name, value in body.items():
-        try:
-            signing.canonical_json([name, value])
-        except ValueError:
-            return ascii(name[:80]).strip("'")
-    return "body"

@@ -4,10 +4,10 @@ import os
 import re
 from collections.abc import Mapping
 from pathlib import Path
-from typing import Any, Literal
+from typing import Any, Literal, Self
 
 import yaml
-from pydantic import Field, ValidationError
+from pydantic import Field, ValidationError, model_validator
 
 from daemon.auth import AuthSettings
 from daemon.http.server import ServerSettings
@@ -15,13 +15,18 @@ from daemon.logs import LogSettings
 from gateway_client.contract.fields import describe
 from runtime.local.settings import LocalSettings
 from runtime.settings import Settings
+from supervisor.control_plane import Rules
+from supervisor.environments.cleanup import CleanupSettings
 from supervisor.environments.settings import (
     DEFAULT_RESOURCE_CLASSES,
+    Catalogue,
     ImageSettings,
     LimitSettings,
     ResourceClass,
 )
 from supervisor.objects.settings import ObjectStorageSettings
+from supervisor.placement.pool import wanted_pools
+from supervisor.placement.settings import SchedulerSettings, WarmPoolSettings
 from supervisor.store.database import StorageSettings
 from supervisor.tree import RestartSettings
 
@@ -57,10 +62,32 @@ class Config(Settings):
     resource_classes: dict[str, ResourceClass] = Field(
         default=DEFAULT_RESOURCE_CLASSES, min_length=1
     )
-    """Giving any replaces the defaults: `small` (1 CPU, 2 GiB), `medium` (2, 4), `large` (4, 8)."""
+    """Giving any replaces the defaults: `small` (1 CPU, 2 GiB), `medium` (2, 4), `large` (4, 8)
+    and `gpu-small` (4, 16, and a GPU)."""
+    scheduler: SchedulerSettings = _SECTION
+    warm_pools: WarmPoolSettings = _SECTION
+    cleanup: CleanupSettings = _SECTION
     limits: LimitSettings = _SECTION
     logging: LogSettings = _SECTION
     supervisor: RestartSettings = _SECTION
+
+    @property
+    def catalogue(self) -> Catalogue:
+        return Catalogue(self.resource_classes, self.images)
+
+    @property
+    def rules(self) -> Rules:
+        per_user = self.local.max_envs_per_user
+        return Rules(
+            self.catalogue, self.scheduler.strategy, per_user, self.warm_pools, self.cleanup
+        )
+
+    @model_validator(mode="after")
+    def _check_names(self) -> Self:
+        for name in self.images.backends.keys() - self.catalogue.images_by_name.keys():
+            raise ValueError(f"images.backends.{name}: is not the name of an allowed image")
+        wanted_pools(self.warm_pools, self.catalogue)
+        return self
 
 
 def load_config(path: Path, environ: Mapping[str, str] = os.environ) -> Config:

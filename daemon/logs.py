@@ -1,7 +1,9 @@
 """JSON logs on stderr, one object a line, with no secret and no user content."""
 
+import contextlib
 import hashlib
 import logging
+import os
 import re
 import sys
 from collections.abc import Iterable, MutableMapping
@@ -38,6 +40,18 @@ class LogSettings(Settings):
     level: Literal["debug", "info", "warning", "error"] = "info"
 
 
+class _Stderr:
+    """A log that cannot be written, as on a full disk, must not stop the work."""
+
+    def _write(self, line: str) -> None:
+        with contextlib.suppress(OSError):
+            unwritten = f"{line}\n".encode()
+            while unwritten:
+                unwritten = unwritten[os.write(2, unwritten) :]
+
+    debug = info = warning = error = critical = exception = _write
+
+
 def configure_logs(settings: LogSettings, secrets: Iterable[str]) -> None:
     known = [secret for secret in secrets if len(secret) >= 8]
 
@@ -59,7 +73,7 @@ def configure_logs(settings: LogSettings, secrets: Iterable[str]) -> None:
     structlog.configure(
         processors=processors,
         wrapper_class=structlog.make_filtering_bound_logger(settings.level),
-        logger_factory=structlog.WriteLoggerFactory(sys.stderr),
+        logger_factory=lambda: _Stderr(),
         cache_logger_on_first_use=True,
     )
     # Libraries log only from warnings up: below that, botocore prints credentials and bodies.

@@ -5,17 +5,19 @@ from collections.abc import AsyncIterator, Callable
 from contextlib import AsyncExitStack, asynccontextmanager
 from functools import partial
 
+import prometheus_client
 import structlog
 import trio
 
 from daemon.auth import Authenticator
 from daemon.config import Config, ConfigError
-from daemon.http.admin import admin_app
+from daemon.http.admin.app import admin_app
 from daemon.http.edge import Edge
 from daemon.http.server import bind, serve_http, url_of
+from daemon.http.tls import server_context
 from daemon.http.tools import ToolRoutes
 from daemon.logs import configure_logs
-from gateway_client.contract.errors import ExecServiceError
+from gateway_client.contract.errors import BackendUnavailable, ComputeUnavailable, ExecServiceError
 from runtime.backend import Backend, Limit
 from runtime.local.backend import LocalBackend
 from runtime.local.bubblewrap import BubblewrapEngine
@@ -23,19 +25,20 @@ from runtime.local.podman import PodmanEngine
 from runtime.local.podman_service import PrivatePodmanService
 from runtime.probe import enforced_limits
 from supervisor.clock import wall_clock
-from supervisor.environments.admission import Policy
+from supervisor.control_plane import ControlPlane
 from supervisor.environments.lifecycle import Services
-from supervisor.environments.manager import ResourceManager
 from supervisor.objects.directory import DirectoryStore
+from supervisor.objects.metered import MeteredStore
 from supervisor.objects.settings import ObjectStorageSettings
 from supervisor.objects.store import ObjectStore
-from supervisor.readiness import ReadinessMonitor
-from supervisor.reaper import Reaper
-from supervisor.store.database import open_database
+from supervisor.placement.fleet import Fleet, Site
+from supervisor.store import environments
+from supervisor.store.backups import Backups
+from supervisor.store.database import Database, open_database
 from supervisor.tree import Child, Supervisor
-from workers.health import check_health
-from workers.heartbeat import save_activity
-from workers.nonce_gc import collect_nonces
+from workers.children import children_of
+from workers.pool_upkeep import empty_pools_at_exit
+from workers.systemd import notify_systemd
 
 log = structlog.get_logger()
 
@@ -44,6 +47,7 @@ async def run_service(config: Config, *, is_dev: bool, on_ready: Callable[[str],
     """Serve until SIGTERM or SIGINT. `on_ready` gets the URL once connections are accepted."""
     secrets = (config.auth.hmac_secret, config.auth.admin_token, config.object_storage.secret_key)
     configure_logs(config.logging, [each.get_secret_value() for each in secrets if each])
+    prometheus_client.disable_created_metrics()  # type: ignore[no-untyped-call]
     if not is_dev:
         require_real_sandbox(config)
     stop = trio.Event()
@@ -68,47 +72,72 @@ async def run_service(config: Config, *, is_dev: bool, on_ready: Callable[[str],
 async def _assemble(
     stack: AsyncExitStack, config: Config, supervisor: Supervisor, is_dev: bool
 ) -> tuple[list[Child], str]:
+    tls = server_context(config.server.tls) if config.server.tls else None
     database = await stack.enter_async_context(open_database(config.storage.path))
     listening = stack.enter_context(bind(config.server))
     objects = await stack.enter_async_context(open_object_store(config.object_storage))
     backend = await stack.enter_async_context(open_backend(config, database.instance_id, is_dev))
-    await backend.check()
-    enforced = await enforced_limits(backend, config.images.default)
-    if complaint := unenforced_limits(config, enforced):
-        if not is_dev:
-            raise ConfigError(complaint)
-        log.warning(complaint, operation="startup")
-
-    storage, local = config.object_storage, config.local
-    services = Services(database, objects, backend, wall_clock, config.limits, storage)
-    policy = Policy(
-        config.resource_classes,
-        config.images,
-        config.limits,
-        storage,
-        local.max_envs_per_user,
-        local.max_global_envs,
+    site = _local_site(config, backend, is_dev)
+    await _try_out(site, database)
+    fleet = Fleet(database, [site])
+    services = Services(
+        database, MeteredStore(objects), fleet, wall_clock, config.limits, config.object_storage
     )
-    monitor = ReadinessMonitor(database, objects, storage, backend, enforced)
-    reaper = Reaper(backend)
-    manager = ResourceManager(services, policy, monitor, reaper, supervisor)
-    await manager.recover()
+    plane = ControlPlane(services, config.rules, supervisor)
+    await plane.recover()
     authenticator = Authenticator(config.auth, database, wall_clock)
     edge = Edge(
-        ToolRoutes(authenticator, manager, wall_clock),
-        admin_app(authenticator, manager, monitor, database, wall_clock),
+        ToolRoutes(authenticator, plane),
+        admin_app(authenticator, plane, Backups(database, config.storage, wall_clock)),
         max_tool_body_bytes=config.limits.max_body_bytes,
     )
-    # They stop from the bottom up: requests drain first, and the reaper finishes last.
+    # They stop from the bottom up, so requests drain while the control plane still works.
     children = [
-        Child("reaper", reaper.run),
-        Child("environments", manager.run),
-        Child("heartbeat", partial(save_activity, manager)),
-        Child("health", partial(check_health, monitor, manager)),
-        Child("nonce_gc", partial(collect_nonces, database, wall_clock)),
-        Child("http", partial(serve_http, edge, listening, config.server)),
+        *children_of(plane),
+        *([Child("spares", partial(empty_pools_at_exit, plane.pools, plane.registry))] * is_dev),
+        Child("http", partial(serve_http, edge, listening, config.server, tls)),
+        Child("systemd", notify_systemd),
     ]
-    return children, url_of(listening)
+    return children, url_of(listening, config.server)
+
+
+class _LimitsNotHeld(BackendUnavailable):
+    pass
+
+
+def _local_site(config: Config, backend: Backend, is_dev: bool) -> Site:
+    async def trial() -> frozenset[Limit]:
+        enforced = await enforced_limits(backend, config.images.default)
+        if complaint := unenforced_limits(config, enforced):
+            if not is_dev:
+                raise _LimitsNotHeld(complaint)
+            log.warning(complaint, operation="startup")
+        return enforced
+
+    local = config.local
+    if local.default_egress_policy == "allow":
+        log.warning("local.default_egress_policy: sandboxes have no network", operation="startup")
+    return Site(
+        backend,
+        trial,
+        capacity=local.max_global_envs,
+        gpus=local.gpus,
+        priority=local.priority,
+        cost_per_cpu_hour=local.cost_per_cpu_hour,
+    )
+
+
+async def _try_out(site: Site, database: Database) -> None:
+    """A backend that fails stops the start, unless users' results are waiting on it.
+
+    A full disk, for one, is mended by collecting those.
+    """
+    try:
+        await site.check()
+    except ComputeUnavailable as error:
+        rows = await database.transact(environments.unfinished)
+        if isinstance(error, _LimitsNotHeld) or not any(row.user_id for row in rows):
+            raise
 
 
 @asynccontextmanager

@@ -7,6 +7,7 @@ from gateway_client.client.blocking import SyncComputeClient
 from gateway_client.client.compute import ComputeClient
 from gateway_client.client.handles import Environment, EnvironmentRef, Job
 from gateway_client.contract import errors
+from gateway_client.contract.admin import routes
 from gateway_client.contract.environments import Artifact, InputObject, State
 from gateway_client.contract.errors import ComputeUnavailable, ExecServiceError
 from gateway_client.objects.directory import DirectoryObjects
@@ -26,4 +27,5 @@ __all__ = [
     "State",
     "SyncComputeClient",
     "errors",
+    "routes",
 ]

@@ -6,6 +6,8 @@ from typing import Protocol
 
 import trio
 
+from runtime.faults import FaultLog
+
 
 class Limit(StrEnum):
     MEMORY = "memory"
@@ -27,6 +29,8 @@ class SandboxSpec:
     sandbox_id: str
     image: str
     resources: Resources
+    gpus: tuple[str, ...] = ()
+    """Devices that no other sandbox has meanwhile."""
 
 
 class SandboxGone(Exception):
@@ -42,13 +46,17 @@ class Backend(Protocol):
 
     backend_type: str
     backend_id: str
+    faults: FaultLog
 
     @property
     def floor_bytes(self) -> int:
         """The free space that sandboxes must leave on their disk."""
 
-    async def check(self) -> None:
-        """Raise if no sandbox could be started now."""
+    async def check(self) -> dict[str, str | int]:
+        """Raise if no sandbox could be started now. Otherwise give facts for an operator."""
+
+    async def fingerprint(self, image: str) -> str:
+        """A text that changes when a sandbox started from `image` now would be another."""
 
     async def start(self, spec: SandboxSpec) -> str:
         """Start an empty sandbox and return the runtime's name for it."""

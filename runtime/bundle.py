@@ -15,15 +15,18 @@ AGENT_VARIABLES = {"HOME": places.HOME, "USER": "sandbox", "LOGNAME": "sandbox",
 
 @cache
 def agent_bundle() -> bytes:
+    """The same sources give the same bytes, by which an outdated spare is known."""
+    members = {"__main__.py": b"from runtime.agent.main import main\nmain()\n"}
+    for package in ("runtime", "gateway_client", "gateway_client/contract"):
+        members[f"{package}/__init__.py"] = b""
+    for name in ("errors.py", "paths.py"):
+        source = files("gateway_client.contract").joinpath(name)
+        members[f"gateway_client/contract/{name}"] = source.read_bytes()
+    for source in files("runtime.agent").iterdir():
+        if source.name.endswith(".py"):
+            members[f"runtime/agent/{source.name}"] = source.read_bytes()
     archive = io.BytesIO()
     with zipfile.ZipFile(archive, "w") as bundle:
-        bundle.writestr("__main__.py", "from runtime.agent.main import main\nmain()\n")
-        for package in ("runtime", "gateway_client", "gateway_client/contract"):
-            bundle.writestr(f"{package}/__init__.py", "")
-        for name in ("errors.py", "paths.py"):
-            source = files("gateway_client.contract").joinpath(name)
-            bundle.writestr(f"gateway_client/contract/{name}", source.read_bytes())
-        for source in files("runtime.agent").iterdir():
-            if source.name.endswith(".py"):
-                bundle.writestr(f"runtime/agent/{source.name}", source.read_bytes())
+        for name, content in sorted(members.items()):
+            bundle.writestr(zipfile.ZipInfo(name), content)
     return archive.getvalue()

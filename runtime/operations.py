@@ -68,7 +68,21 @@ class Digest(BaseModel):
     sha256: Sha256
 
 
+class Freshness(BaseModel):
+    is_pristine: bool
+
+
+class Measurement(BaseModel):
+    cpu_seconds: Annotated[float, Field(ge=0, allow_inf_nan=False)]
+    cpu_cores: Annotated[float, Field(ge=0, allow_inf_nan=False)]
+    memory_bytes: Count
+    processes: Count
+    disk_bytes: Count
+
+
 CONFIGURE = Operation("configure", Configured)
+INSPECT = Operation("inspect", Freshness)
+MEASURE = Operation("measure", Measurement)
 HALT = Operation("halt", Done)
 RUN = Operation("run", CommandResult)
 READ_LINES = Operation("read_lines", Lines)

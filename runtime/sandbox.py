@@ -69,7 +69,7 @@ class Sandbox:
         """Cancelling `nursery` detaches. The sandbox lives until the backend removes it."""
         self.backend = backend
         self.spec = spec
-        self._variables = dict(variables)
+        self.variables = dict(variables)
         self._nursery = nursery
         self._is_halted = False
         self._contact_ended: float | None = None
@@ -219,7 +219,7 @@ class Sandbox:
     def _configuration(self) -> dict[str, object]:
         seconds_left = self.deadline - trio.current_time()
         return {
-            "variables": self._variables,
+            "variables": self.variables,
             "seconds_left": seconds_left if math.isfinite(seconds_left) else None,
             "disk_bytes": self.spec.resources.disk_bytes,
             "floor_bytes": self.backend.floor_bytes,

@@ -12,7 +12,7 @@ from pydantic_core import to_jsonable_python
 
 from daemon.config import Config
 from daemon.http.openapi import openapi_document
-from gateway_client.contract.admin import ROUTES
+from gateway_client.contract.admin.routes import ROUTES
 from gateway_client.contract.errors import ERRORS_BY_CODE
 from gateway_client.contract.tools import TOOLS
 

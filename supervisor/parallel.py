@@ -32,3 +32,17 @@ async def for_each(items: Iterable[T], work: Callable[[T], Awaitable[None]], wid
     async with failing_together() as nursery:
         for _ in range(width):
             nursery.start_soon(worker)
+
+
+@asynccontextmanager
+async def unless(interruption: Callable[[], Awaitable[object]]) -> AsyncIterator[None]:
+    """The block is cancelled, and left quietly, if `interruption` returns first."""
+
+    async def interrupt() -> None:
+        await interruption()
+        nursery.cancel_scope.cancel()
+
+    async with failing_together() as nursery:
+        nursery.start_soon(interrupt)
+        yield
+        nursery.cancel_scope.cancel()

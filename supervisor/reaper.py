@@ -16,16 +16,18 @@ log = structlog.get_logger()
 
 
 class Reaper:
-    """What it has not finished at shutdown is found again by the sweep of the next start."""
+    """What it has not finished at shutdown is found again by the next daemon's cleanup."""
 
-    def __init__(self, backend: Backend) -> None:
-        self._backend = backend
-        self._pending: set[str] = set()
+    def __init__(self) -> None:
+        self._pending: dict[str, Backend] = {}
         self._added = trio.Event()
 
-    def add(self, sandbox_id: str) -> None:
-        self._pending.add(sandbox_id)
+    def add(self, backend: Backend, sandbox_id: str) -> None:
+        self._pending[sandbox_id] = backend
         self._added.set()
+
+    def knows(self, sandbox_id: str) -> bool:
+        return sandbox_id in self._pending
 
     async def run(self) -> None:
         try:
@@ -45,11 +47,11 @@ class Reaper:
         reason = f"not done after {_ATTEMPT_SECONDS} s"
         with trio.move_on_after(_ATTEMPT_SECONDS):
             try:
-                await self._backend.remove(sandbox_id)
+                await self._pending[sandbox_id].remove(sandbox_id)
             except BackendUnavailable as error:
                 reason = error.message
             else:
-                self._pending.discard(sandbox_id)
+                del self._pending[sandbox_id]
                 return
         log.warning(
             "a sandbox is not removed yet",

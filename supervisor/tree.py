@@ -5,11 +5,16 @@ from collections import Counter, deque
 from collections.abc import Awaitable, Callable, Sequence
 from dataclasses import dataclass
 
+import prometheus_client
 import structlog
 import trio
 from pydantic import Field
 
 from runtime.settings import Seconds, Settings
+
+_RESTARTS = prometheus_client.Counter(
+    "exec_service_supervisor_restarts", "Restarts of the supervisor's children.", ["child"]
+)
 
 log = structlog.get_logger()
 
@@ -71,6 +76,7 @@ class Supervisor:
         """Run one child until it returns."""
         settings = self._settings
         failures: deque[float] = deque()
+        self._count_restarts(child, 0)
         while True:
             try:
                 await child.run()
@@ -85,4 +91,8 @@ class Supervisor:
                     f"{child.name} failed {len(failures)} times in {settings.window_seconds:g} s"
                 )
             await trio.sleep(settings.delay(len(failures)))
-            self.restarts[child.name] += 1
+            self._count_restarts(child, 1)
+
+    def _count_restarts(self, child: Child, number: int) -> None:
+        self.restarts[child.name] += number
+        _RESTARTS.labels(child.name).inc(number)

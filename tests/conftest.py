@@ -31,3 +31,9 @@ def installs():
 async def database(tmp_path):
     async with open_database(tmp_path / "state.db") as opened:
         yield opened
+
+
+def pytest_collection_modifyitems(items):
+    """CI is root, so nothing is left out there."""
+    if os.geteuid() != 0:
+        items[:] = [item for item in items if not item.get_closest_marker("root")]

@@ -8,17 +8,17 @@ import contextlib
 import trio
 
 from gateway_client.contract.errors import DatabaseUnavailable
-from supervisor.environments.manager import ResourceManager
+from supervisor.environments.registry import Registry
 
 INTERVAL_SECONDS = 2
 
 
-async def save_activity(manager: ResourceManager) -> None:
+async def save_activity(registry: Registry) -> None:
     try:
         while True:
             await trio.sleep(INTERVAL_SECONDS)
             with contextlib.suppress(DatabaseUnavailable):
-                await manager.save_activity()
+                await registry.save_activity()
     finally:
         with trio.CancelScope(shield=True), contextlib.suppress(DatabaseUnavailable):
-            await manager.save_activity()
+            await registry.save_activity()

@@ -5,6 +5,9 @@ from typing import Annotated, Literal
 
 import typer
 
+from daemon.cli import admin
+from daemon.cli.admin import EnvFile
+
 app = typer.Typer(
     help="Runs AI agents' code in sandboxes.",
     no_args_is_help=True,
@@ -12,6 +15,7 @@ app = typer.Typer(
     pretty_exceptions_enable=False,
     rich_markup_mode=None,
 )
+app.add_typer(admin.app, name="admin")
 
 Runtime = Annotated[
     Literal["podman", "process"] | None,
@@ -26,9 +30,6 @@ Output = Annotated[Path, typer.Option(metavar="DIR", help="Where new and edited 
 User = Annotated[str, typer.Option(help="The user to whom the usage is recorded.")]
 AllowPartial = Annotated[
     bool, typer.Option("--allow-partial", help="Give up outputs that are past a limit.")
-]
-EnvFile = Annotated[
-    Path | None, typer.Option(metavar="FILE", help="Read the service's variables from here.")
 ]
 
 

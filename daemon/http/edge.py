@@ -13,6 +13,7 @@ from typing import Any
 import structlog
 import trio
 from hypercorn.typing import ASGIReceiveCallable, ASGISendCallable, HTTPScope, Scope
+from prometheus_client import Counter
 from quart_trio import QuartTrio
 
 from daemon.http.bodies import BodyReader, ClientGone, parse_object
@@ -24,7 +25,8 @@ from gateway_client.contract.fields import ErrorResponse
 MAX_ADMIN_BODY_BYTES = 2**20
 _LINGER_SECONDS = 5
 _USABLE_REQUEST_ID = re.compile(rb"[\w.-]{1,64}")
-_PROBES = ("/health", "/ready")
+_PROBES = ("/health", "/ready", "/metrics")
+_ANSWERS = Counter("exec_service_http_requests", "Requests answered.", ["status"])
 
 log = structlog.get_logger()
 
@@ -103,6 +105,7 @@ class Edge:
             return
         if failure and exchange.status is None:
             await exchange.respond(failure.status, _error_body(failure, request_id))
+        _ANSWERS.labels(exchange.status).inc()
         _log_request(exchange, failure, started)
 
     async def _attempt(
@@ -145,6 +148,11 @@ class Edge:
         await self._others(exchange.scope, receive, send)
         if "error" in state:
             raise state["error"]
+
+
+def answered_by_status() -> dict[str, int]:
+    samples = (sample for family in _ANSWERS.collect() for sample in family.samples)
+    return {sample.labels["status"]: int(sample.value) for sample in samples}
 
 
 def _error_body(error: ExecServiceError, request_id: str) -> bytes:

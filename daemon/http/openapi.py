@@ -7,7 +7,7 @@ from typing import Any
 from pydantic import BaseModel, create_model
 from pydantic.json_schema import JsonSchemaMode, models_json_schema
 
-from gateway_client.contract.admin import READY, ROUTES, Route
+from gateway_client.contract.admin.routes import READY, ROUTES, Route
 from gateway_client.contract.auth import ADMIN_TOKEN_HEADER, AuthContext
 from gateway_client.contract.fields import ErrorResponse
 from gateway_client.contract.tools import TOOLS
@@ -48,18 +48,26 @@ def openapi_document() -> dict[str, Any]:
         return {"operationId": name, "summary": summary, "responses": answers}
 
     def route_operation(route: Route[Any, Any]) -> dict[str, Any]:
-        name = route.path[1:].replace("/", "_").replace("-", "_")
-        described = operation(name, route.description, route.response)
+        described = operation(route.name, route.description, route.response)
         if route is READY:
             unready = content(route.response, "serialization")
             described["responses"]["503"] = {"description": "Not ready.", **unready}
         if route.needs_token:
             described["security"] = [{"adminToken": []}]
-        if route.method == "POST":
-            return described | {"requestBody": content(route.request, "validation")}
-        fields = schemas[route.request.__name__]["properties"].items()
-        query = [{"name": key, "in": "query", "schema": schema} for key, schema in fields]
-        return described | {"parameters": query}
+        schema = schemas[route.request.__name__]
+        described["parameters"] = [
+            {"name": name, "in": "path", "required": True, "schema": field}
+            if name in route.path_fields
+            else {"name": name, "in": "query", "schema": field}
+            for name, field in schema["properties"].items()
+            if name in route.path_fields or route.method == "GET"
+        ]
+        in_body = {k: v for k, v in schema["properties"].items() if k not in route.path_fields}
+        if route.method == "POST" and in_body:
+            needed = [name for name in schema.get("required", ()) if name in in_body]
+            body = schema | {"properties": in_body, "required": needed}
+            described["requestBody"] = {"content": {"application/json": {"schema": body}}}
+        return described
 
     paths: dict[str, Any] = {
         tool.path: {
@@ -72,6 +80,8 @@ def openapi_document() -> dict[str, Any]:
     paths["/openapi.json"] = {
         "get": {"operationId": "openapi", "responses": {"200": {"description": "This document."}}}
     }
+    text = {"description": "Prometheus's text format.", "content": {"text/plain": {}}}
+    paths["/metrics"] = {"get": {"operationId": "metrics", "responses": {"200": text}}}
     token = {"type": "apiKey", "in": "header", "name": ADMIN_TOKEN_HEADER}
     return {
         "openapi": "3.1.0",

@@ -5,6 +5,7 @@ connection must not end the others, and a client that has stopped reading must n
 """
 
 import socket
+import ssl
 from collections.abc import Iterator
 from contextlib import contextmanager
 
@@ -17,11 +18,13 @@ from hypercorn.trio.worker_context import WorkerContext
 from hypercorn.typing import ASGIFramework
 from pydantic import Field
 
+from daemon.http.tls import TlsSettings
 from gateway_client.contract.errors import ComputeUnavailable
 from runtime.settings import Seconds, Settings
 
 # Longer than the client keeps an idle connection, so the client is the one to close it.
 _KEEP_ALIVE_SECONDS = 75
+_HANDSHAKE_SECONDS = 10
 
 log = structlog.get_logger()
 
@@ -32,6 +35,8 @@ class ServerSettings(Settings):
     """0 takes any free port."""
     drain_seconds: Seconds = 10
     """How long requests in flight may go on after SIGTERM."""
+    tls: TlsSettings | None = None
+    """Unset, the service speaks plain HTTP."""
 
 
 @contextmanager
@@ -47,14 +52,18 @@ def bind(settings: ServerSettings) -> Iterator[socket.socket]:
         yield listening
 
 
-def url_of(listening: socket.socket) -> str:
+def url_of(listening: socket.socket, settings: ServerSettings) -> str:
     host, port = listening.getsockname()[:2]
     host = {"0.0.0.0": "127.0.0.1", "::": "::1"}.get(host, host)
-    return f"http://[{host}]:{port}" if ":" in host else f"http://{host}:{port}"
+    scheme = "https" if settings.tls else "http"
+    return f"{scheme}://[{host}]:{port}" if ":" in host else f"{scheme}://{host}:{port}"
 
 
 async def serve_http(
-    app: ASGIFramework, listening: socket.socket, settings: ServerSettings
+    app: ASGIFramework,
+    listening: socket.socket,
+    settings: ServerSettings,
+    tls: ssl.SSLContext | None,
 ) -> None:
     """When cancelled, it stops accepting and lets requests in flight finish for a while."""
     config = HypercornConfig()
@@ -62,14 +71,16 @@ async def serve_http(
     config.keep_alive_max_requests = 2**31
     config.include_server_header = config.include_date_header = False
     config.errorlog = None
+    config.ssl_handshake_timeout = _HANDSHAKE_SECONDS
     context = WorkerContext(None)
     wrapped = ASGIWrapper(app)
     open_connections: dict[trio.SocketStream, trio.CancelScope] = {}
 
     async def serve_connection(stream: trio.SocketStream) -> None:
+        secured = tls and trio.SSLStream(stream, tls, server_side=True, https_compatible=True)
         with trio.CancelScope(shield=True) as open_connections[stream]:
             try:
-                await TCPServer(wrapped, config, context, {}, stream).run()  # type: ignore[arg-type]
+                await TCPServer(wrapped, config, context, {}, secured or stream).run()  # type: ignore[arg-type]
             except Exception as error:  # noqa: BLE001
                 log.warning("a connection failed", operation="http", error=repr(error))
             finally:

@@ -10,16 +10,16 @@ from structlog.contextvars import bind_contextvars
 
 from daemon import logs
 from daemon.auth import Authenticator
-from gateway_client.contract import environments, tools
+from gateway_client.contract import diagnostics, environments, tools
 from gateway_client.contract.auth import AuthContext
 from gateway_client.contract.commands import ExecuteCommandRequest, ExecuteCommandResponse
 from gateway_client.contract.errors import MethodNotAllowed, NotFound
 from gateway_client.contract.fields import EnvironmentRequest, ResponseModel, as_request_error
 from gateway_client.contract.tools import Tool
-from supervisor.clock import Clock
-from supervisor.environments.manager import ResourceManager
+from supervisor.control_plane import ControlPlane
+from supervisor.environments.smoke import smoke_test
 from supervisor.environments.tools import SandboxTools
-from supervisor.store.audit import Actor
+from supervisor.store.audit import Order
 from supervisor.store.rows import StopOrder
 
 _LOGGED_FIELDS = ("path", "remote_path", "bytes_written", "size")
@@ -35,12 +35,11 @@ Handler = Callable[[Caller, Any], Awaitable[ResponseModel]]
 
 
 class ToolRoutes:
-    def __init__(
-        self, authenticator: Authenticator, manager: ResourceManager, clock: Clock
-    ) -> None:
+    def __init__(self, authenticator: Authenticator, plane: ControlPlane) -> None:
         self._authenticator = authenticator
-        self._manager = manager
-        self._clock = clock
+        self._manager = plane.manager
+        self._objects = plane.services.objects
+        self._clock = plane.services.clock
         self._by_path = {tool.path: tool for tool in tools.TOOLS}
         own: dict[str, Handler] = {
             tools.CREATE_ENVIRONMENT.name: self._create,
@@ -48,6 +47,8 @@ class ToolRoutes:
             tools.GET_ENVIRONMENT_STATUS.name: self._status,
             tools.DESTROY_ENVIRONMENT.name: self._destroy,
             tools.EXECUTE_COMMAND.name: self._execute,
+            tools.GET_RESOURCE_USAGE.name: self._measure,
+            tools.SMOKE_TEST.name: self._smoke_test,
         }
         # Every other tool is the method of SandboxTools that has its name.
         self._handlers: dict[str, Handler] = {
@@ -100,8 +101,15 @@ class ToolRoutes:
     async def _destroy(
         self, caller: Caller, request: environments.DestroyEnvironmentRequest
     ) -> environments.DestroyEnvironmentResponse:
-        actor = Actor(name=f"user:{caller.auth.user_id}", request_id=caller.request_id)
-        order = StopOrder(options=request, actor=actor)
+        given = Order(
+            actor=f"user:{caller.auth.user_id}",
+            request_id=caller.request_id,
+            operation=tools.DESTROY_ENVIRONMENT.name,
+            created_at=self._clock(),
+            target_type="environment",
+            target_id=request.environment_id,
+        )
+        order = StopOrder(options=request, given=given)
         return await self._manager.destroy(caller.auth, request.environment_id, order)
 
     async def _execute(
@@ -113,6 +121,17 @@ class ToolRoutes:
         )
         bind_contextvars(**logs.output_fields(result.exit_code, result.stdout, result.stderr))
         return result
+
+    async def _measure(
+        self, caller: Caller, request: EnvironmentRequest
+    ) -> diagnostics.ResourceUsage:
+        environment = await self._manager.live(caller.auth, request.environment_id)
+        return await environment.call(SandboxTools.measure, is_activity=False)
+
+    async def _smoke_test(
+        self, caller: Caller, request: diagnostics.SmokeTestRequest
+    ) -> diagnostics.SmokeTestResponse:
+        return await smoke_test(self._manager, self._objects, caller.auth, request)
 
     async def _in_sandbox(
         self,

@@ -9,6 +9,7 @@ from typing import Any, Concatenate, Generic, ParamSpec, Self, TypeVar
 
 from gateway_client.client.compute import ComputeClient
 from gateway_client.client.io import BlockingIo, finish
+from gateway_client.contract.admin.routes import ResponseT, Route
 from gateway_client.objects.store import Objects
 
 P = ParamSpec("P")
@@ -102,6 +103,8 @@ class SyncComputeClient:
     glob_files = _blocking(ComputeClient.glob_files)
     upload_file = _blocking(ComputeClient.upload_file)
     download_file = _blocking(ComputeClient.download_file)
+    get_resource_usage = _blocking(ComputeClient.get_resource_usage)
+    smoke_test = _blocking(ComputeClient.smoke_test)
     check_health = _blocking(ComputeClient.check_health)
     check_ready = _blocking(ComputeClient.check_ready)
     check_poll_available = _blocking(ComputeClient.check_poll_available)
@@ -110,3 +113,7 @@ class SyncComputeClient:
     mark_usage_settled = _blocking(ComputeClient.mark_usage_settled)
     mark_artifacts_registered = _blocking(ComputeClient.mark_artifacts_registered)
     list_all_environments = _blocking(ComputeClient.list_all_environments)
+
+    # Spelled out, because _blocking cannot carry a method's own type variable.
+    def admin(self, route: Route[Any, ResponseT], /, **fields: Any) -> ResponseT:
+        return finish(self._client.admin(route, **fields))

@@ -1,4 +1,4 @@
-"""The client: one method for each tool and admin route."""
+"""The client: one method for each tool, and for the admin routes that a Gateway needs."""
 
 import base64
 import contextlib
@@ -14,13 +14,15 @@ from typing import Any, ClassVar, Self, TypedDict, Unpack
 from pydantic import JsonValue
 
 from gateway_client.client.connections import Connections
-from gateway_client.client.environ import objects_from, required
+from gateway_client.client.environ import objects_from, required, tls_from
 from gateway_client.client.handles import Environment, EnvironmentRef, Job
 from gateway_client.client.io import AsyncIo, BlockingIo
 from gateway_client.client.jobs import JobRunner
 from gateway_client.client.session import ANSWER_SECONDS, ResponseT, Session
 from gateway_client.client.transfers import Inputs, LocalPath, Progress, Transfers
-from gateway_client.contract import admin, commands, environments, files, tools
+from gateway_client.contract import commands, diagnostics, environments, files, tools
+from gateway_client.contract.admin import probes, routes, usage
+from gateway_client.contract.admin.environments import EnvironmentPage
 from gateway_client.contract.environments import Artifact, BackendPolicy, InputObject, State
 from gateway_client.contract.errors import ChecksumMismatch, ExecServiceError
 from gateway_client.contract.paths import WORKSPACE
@@ -69,6 +71,7 @@ class ComputeClient:
 
     @classmethod
     def from_env(cls, environ: Mapping[str, str] = os.environ, **options: Any) -> Self:
+        options.setdefault("verify", tls_from(environ))
         client = cls(
             required(environ, "EXECUTION_SERVICE_URL"),
             required(environ, "EXECUTION_HMAC_SECRET"),
@@ -284,15 +287,37 @@ class ComputeClient:
             raise ChecksumMismatch(f"{remote_path} was damaged on the way")
         return content
 
+    async def get_resource_usage(self, environment: EnvironmentRef) -> diagnostics.ResourceUsage:
+        return await self._call(tools.GET_RESOURCE_USAGE, environment, {})
+
+    async def smoke_test(
+        self,
+        *,
+        user_id: str,
+        thread_id: str,
+        resource_class: str | None = None,
+        backend_policy: BackendPolicy | None = None,
+        image_ref: str | None = None,
+        plan: str | None = None,
+    ) -> diagnostics.SmokeTestResponse:
+        auth = {"user_id": user_id, "thread_id": thread_id}
+        fields = {
+            "resource_class": resource_class,
+            "backend_policy": backend_policy,
+            "image_ref": image_ref,
+            "plan": plan,
+        }
+        return await self._session.call_tool(tools.SMOKE_TEST, auth, fields)
+
     async def check_health(self) -> bool:
         """Whether the process is alive. Only `check_ready` says whether it can do work."""
         with contextlib.suppress(ExecServiceError):
-            return (await self._session.probe(admin.HEALTH)).status == "ok"
+            return (await self._session.probe(routes.HEALTH)).status == "ok"
         return False
 
     async def check_ready(self) -> bool:
         with contextlib.suppress(ExecServiceError):
-            return (await self._session.probe(admin.READY)).ready
+            return (await self._session.probe(routes.READY)).ready
         return False
 
     async def check_poll_available(self) -> bool:
@@ -302,8 +327,12 @@ class ComputeClient:
             return True
         return False
 
-    async def readiness(self, admin_token: str | None = None) -> admin.Readiness:
-        return await self._session.call_route(admin.READINESS, {}, admin_token)
+    async def admin(self, route: routes.Route[Any, ResponseT], /, **fields: Any) -> ResponseT:
+        """Any admin route, as in `admin(routes.DRAIN_BACKEND, backend_id="local")`."""
+        return await self._session.call_route(route, fields, None, _TRANSFER_SECONDS)
+
+    async def readiness(self, admin_token: str | None = None) -> probes.Readiness:
+        return await self._session.call_route(routes.READINESS, {}, admin_token)
 
     async def list_pending_usage(
         self,
@@ -312,15 +341,15 @@ class ComputeClient:
         *,
         limit: int | None = None,
         after_id: int | None = None,
-    ) -> admin.PendingUsageResponse:
+    ) -> usage.PendingUsageResponse:
         fields = {"settled": settled, "limit": limit, "after_id": after_id}
-        return await self._session.call_route(admin.PENDING_USAGE, fields, admin_token)
+        return await self._session.call_route(routes.PENDING_USAGE, fields, admin_token)
 
     async def mark_usage_settled(
         self, admin_token: str | None = None, usage_ids: Sequence[int] | None = None
-    ) -> admin.Marked:
+    ) -> usage.Marked:
         fields = {"usage_ids": usage_ids}
-        return await self._session.call_route(admin.MARK_SETTLED, fields, admin_token)
+        return await self._session.call_route(routes.MARK_SETTLED, fields, admin_token)
 
     async def mark_artifacts_registered(
         self,
@@ -328,9 +357,9 @@ class ComputeClient:
         *,
         environment_id: str | None = None,
         usage_id: int | None = None,
-    ) -> admin.Marked:
+    ) -> usage.Marked:
         fields = {"environment_id": environment_id, "usage_id": usage_id}
-        return await self._session.call_route(admin.MARK_ARTIFACTS_REGISTERED, fields, admin_token)
+        return await self._session.call_route(routes.MARK_ARTIFACTS_REGISTERED, fields, admin_token)
 
     async def list_all_environments(
         self,
@@ -342,7 +371,7 @@ class ComputeClient:
         resource_class: str | None = None,
         limit: int | None = None,
         before_id: str | None = None,
-    ) -> admin.EnvironmentPage:
+    ) -> EnvironmentPage:
         fields = {
             "user_id": user_id,
             "thread_id": thread_id,
@@ -351,7 +380,7 @@ class ComputeClient:
             "limit": limit,
             "before_id": before_id,
         }
-        return await self._session.call_route(admin.ENVIRONMENTS, fields, admin_token)
+        return await self._session.call_route(routes.ENVIRONMENTS, fields, admin_token)
 
     @cached_property
     def _objects(self) -> Objects:

@@ -1,5 +1,6 @@
 """Builds a client's settings from environment variables."""
 
+import ssl
 from collections.abc import Mapping
 
 from pydantic import TypeAdapter, ValidationError
@@ -13,6 +14,20 @@ def required(environ: Mapping[str, str], name: str) -> str:
     if value := environ.get(name):
         return value
     raise ValueError(f"{name} is not set; `exec-service dev --dir DIR` writes it to DIR/.env")
+
+
+def tls_from(environ: Mapping[str, str]) -> ssl.SSLContext | bool:
+    names = [f"EXECUTION_TLS_{part}_FILE" for part in ("CA", "CERT", "KEY")]
+    authority, certificate, key = (environ.get(name) or None for name in names)
+    if not authority and not certificate:
+        return True
+    try:
+        context = ssl.create_default_context(cafile=authority)
+        if certificate:
+            context.load_cert_chain(certificate, key)
+    except OSError as error:
+        raise ValueError(f"one of {', '.join(names)} cannot be used: {error}") from None
+    return context
 
 
 def objects_from(environ: Mapping[str, str]) -> Objects:

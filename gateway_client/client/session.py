@@ -5,7 +5,7 @@ import secrets
 import time
 from collections.abc import Awaitable, Callable, Mapping
 from typing import Any, TypeVar
-from urllib.parse import urlencode
+from urllib.parse import quote, urlencode
 
 import httpcore
 from pydantic import BaseModel, ValidationError
@@ -13,7 +13,7 @@ from pydantic import BaseModel, ValidationError
 from gateway_client.client.connections import CONNECT_SECONDS, Connections
 from gateway_client.client.io import Io
 from gateway_client.contract import signing
-from gateway_client.contract.admin import Route
+from gateway_client.contract.admin.routes import Route
 from gateway_client.contract.auth import ADMIN_TOKEN_HEADER
 from gateway_client.contract.errors import (
     ERRORS_BY_CODE,
@@ -72,7 +72,11 @@ class Session:
         return await self._with_retries(attempt, tool.response)
 
     async def call_route(
-        self, route: Route[Any, ResponseT], fields: dict[str, Any], admin_token: str | None
+        self,
+        route: Route[Any, ResponseT],
+        fields: dict[str, Any],
+        admin_token: str | None,
+        wait: float = ANSWER_SECONDS,
     ) -> ResponseT:
         token = admin_token or self._admin_token
         if not token:
@@ -80,13 +84,16 @@ class Session:
                 f"{route.path} needs an admin token, and the client has none"
             )
         arguments = _checked(route.request, fields).model_dump(mode="json", exclude_unset=True)
+        path = route.path.format_map(
+            {name: quote(arguments.pop(name), safe="") for name in route.path_fields}
+        )
         if route.method == "GET":
-            target, content = f"{route.path}?{urlencode(arguments)}", b""
+            target, content = f"{path}?{urlencode(arguments)}", b""
         else:
-            target, content = route.path, signing.canonical_json(arguments)
+            target, content = path, signing.canonical_json(arguments)
         headers = {**_JSON, ADMIN_TOKEN_HEADER: token}
         return await self._with_retries(
-            lambda: self.connections.send(route.method, target, headers, content, ANSWER_SECONDS),
+            lambda: self.connections.send(route.method, target, headers, content, wait),
             route.response,
         )
 

@@ -128,7 +128,7 @@ class EnvironmentStatus(ResponseModel):
     created_at: datetime
     last_active_at: datetime
     stop_reason: str | None
-    """`destroyed`, `deadline` or `lost`."""
+    """`destroyed`, `deadline`, `idle` or `lost`."""
     artifact_upload_error: str | None
 
 

@@ -92,7 +92,7 @@ class PermissionDenied(Forbidden):
 
 
 class NotFound(ExecServiceError):
-    """No such route."""
+    """No such route, backend, pool or usage record."""
 
     status = 404
 
@@ -191,6 +191,10 @@ class BackendUnavailable(ComputeUnavailable):
 
 class CapacityExhausted(ComputeUnavailable):
     """The service has no room for another environment."""
+
+
+class UnderMaintenance(ComputeUnavailable):
+    """The operator has stopped new environments for now."""
 
 
 class DatabaseUnavailable(ComputeUnavailable):

@@ -1,6 +1,7 @@
 """The base models, and the field types that several of them share."""
 
 from collections.abc import Callable
+from datetime import UTC, datetime
 from functools import partial
 from typing import Annotated, Any
 
@@ -87,6 +88,13 @@ def _printable(value: str) -> str:
     return value
 
 
+def _in_utc(moment: datetime) -> datetime:
+    if not 1970 <= moment.year < 9999:
+        raise ValueError("must be between the years 1970 and 9998")
+    return moment.astimezone(UTC) if moment.tzinfo else moment.replace(tzinfo=UTC)
+
+
+Moment = Annotated[datetime, AfterValidator(_in_utc)]
 Identifier = Annotated[str, Field(min_length=1, max_length=256), AfterValidator(_printable)]
 Sha256 = Annotated[str, StringConstraints(pattern=r"^[0-9a-fA-F]{64}$", to_lower=True)]
 Count = Annotated[int, Field(ge=0, lt=2**63)]

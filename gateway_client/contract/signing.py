@@ -14,6 +14,17 @@ def canonical_json(value: object) -> bytes:
     ).encode()
 
 
+def uncarriable_field(body: Mapping[str, Any]) -> str | None:
+    """A message that names the first field that canonical_json would refuse."""
+    for name, value in body.items():
+        try:
+            canonical_json([name, value])
+        except ValueError:
+            shown = ascii(name[:80]).strip("'")
+            return f"{shown}: holds a lone surrogate or a number that is not finite"
+    return None
+
+
 def payload_hash(body: Mapping[str, Any]) -> str:
     """The SHA-256 of a request's body, leaving out `auth_context.token`."""
     context = {name: value for name, value in body["auth_context"].items() if name != "token"}

@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 from typing import Any, Generic, TypeVar
 
-from gateway_client.contract import commands, environments, files
+from gateway_client.contract import commands, diagnostics, environments, files
 from gateway_client.contract.fields import EnvironmentRequest, RequestModel, ResponseModel
 
 RequestT = TypeVar("RequestT", bound=RequestModel)
@@ -99,6 +99,18 @@ DOWNLOAD_FILE = Tool(
     files.DownloadFileRequest,
     files.DownloadFileResponse,
     "Give a whole file as base64.",
+)
+GET_RESOURCE_USAGE = Tool(
+    "get_resource_usage",
+    EnvironmentRequest,
+    diagnostics.ResourceUsage,
+    "Measure an environment's CPU, memory, processes and disk. It does not count as activity.",
+)
+SMOKE_TEST = Tool(
+    "smoke_test",
+    diagnostics.SmokeTestRequest,
+    diagnostics.SmokeTestResponse,
+    "Create an environment, run a command and store its result, unbilled.",
 )
 
 TOOLS: tuple[Tool[Any, Any], ...] = tuple(

@@ -119,7 +119,7 @@ class Commands:
     async def _see_through(
         self, command: Command, job: dict[str, object], streams: tuple[int, ...], may_write: bool
     ) -> None:
-        if self._is_crowded():
+        if not self._reserve_processes():
             command.cleared_background = await self._clear_background()
         for _ in range(_START_ATTEMPTS):
             if command.ending:
@@ -142,14 +142,27 @@ class Commands:
             "running commands use all of this environment's processes; wait for one to end"
         )
 
-    def _is_crowded(self) -> bool:
-        """Whether a shell might start, only to fail at its first fork."""
+    def _reserve_processes(self) -> bool:
+        """Keep background processes from the last few places. False if they have them already.
+
+        Otherwise a shell might start, only to fail at its first fork.
+        """
         limit = self.rlimits.get(resource.RLIMIT_NPROC)
         self._may_have_leftovers = self._may_have_leftovers and self.any_process_alive
         if limit is None or not self._may_have_leftovers:
-            return False
-        used = 1 + sum(process.threads for process in processes.snapshot())
-        return used + _PROCESSES_FOR_A_COMMAND > limit
+            return True
+        share = limit - _PROCESSES_FOR_A_COMMAND
+        # A process may fork before its limit is lowered, so look again until none is new.
+        for _ in range(_START_ATTEMPTS):
+            table = processes.snapshot()
+            if not sum(processes.lower_process_limit(pid, share) for pid in self._ownerless(table)):
+                break
+        return 1 + sum(process.threads for process in table) <= share
+
+    def _ownerless(self, table: list[processes.Process]) -> set[int]:
+        keepers = [self._spare, *(command.keeper for command in self._running)]
+        owned = processes.descended_from((each.pid for each in keepers if each), table)
+        return {process.pid for process in table} - owned
 
     def _take_keeper(self, may_write: bool) -> Keeper:
         if not may_write:
@@ -178,15 +191,9 @@ class Commands:
 
     async def _clear_background(self) -> bool:
         """Free the process table of all that no running command owns. Say if there was any."""
-
-        def ownerless(table: list[processes.Process]) -> set[int]:
-            keepers = [self._spare, *(command.keeper for command in self._running)]
-            owned = processes.descended_from((each.pid for each in keepers if each), table)
-            return {process.pid for process in table} - owned
-
-        found = bool(ownerless(processes.snapshot()))
+        found = bool(self._ownerless(processes.snapshot()))
         if any(command.keeper for command in self._running):
-            await self._children.kill(ownerless)
+            await self._children.kill(self._ownerless)
         else:
             self._spare = None
             await self._children.kill_all()

@@ -55,6 +55,10 @@ class Disk:
         if self.is_full or at_most + coming >= self.quota or free < self.floor:
             await self._measure()
 
+    async def used(self) -> int:
+        await self._measure()
+        return self._used
+
     def watch(self) -> None:
         """Keep checking until no process is left. An idle sandbox costs nothing."""
         if not self._is_watching:

@@ -8,8 +8,8 @@ import resource
 import signal
 from collections.abc import Awaitable, Callable
 
-from gateway_client.contract import errors
-from runtime.agent import confine, frames, link, linux, places
+from gateway_client.contract import errors, paths
+from runtime.agent import confine, frames, gauges, link, linux, places
 from runtime.agent.commands import Commands
 from runtime.agent.disk import Disk
 from runtime.agent.files import Files
@@ -37,6 +37,8 @@ class Agent:
         # Each takes the frame's raw part, then the members of its JSON part.
         self._operations: dict[str, Callable[..., Awaitable[Reply]]] = {
             "configure": self._configure,
+            "inspect": self._inspect,
+            "measure": self._measure,
             "halt": self._halt,
             "run": self._run,
             "read_lines": files.read_lines,
@@ -92,6 +94,15 @@ class Agent:
                 seconds_left, lambda: self._loop.start(self._halt(b"", "timeout"))
             )
         return {"commands_started": self._commands.started_count}, b""
+
+    async def _inspect(self, _: bytes) -> Reply:
+        """Whether the sandbox is fit to be given to its first user."""
+        folders = (*paths.TOOL_ROOTS, places.HOME, places.INPUTS)
+        is_empty = all(os.stat(each).st_nlink and not os.listdir(each) for each in folders)
+        return {"is_pristine": is_empty and not self._commands.started_count}, b""
+
+    async def _measure(self, _: bytes) -> Reply:
+        return {**await gauges.read(self._loop), "disk_bytes": await self._disk.used()}, b""
 
     async def _halt(self, _: bytes, ending: str) -> Reply:
         """End all user code for good. The files stay readable."""

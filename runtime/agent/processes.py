@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import os
+import resource
 import signal
 import time
 from collections.abc import Callable, Iterable
@@ -20,6 +21,8 @@ class Process:
         self.pid = pid
         self.parent, self.group, self.session = map(int, fields[1:4])
         self.started = int(fields[19])
+        # Its own, and that of the children that it has reaped.
+        self.cpu_ticks = sum(map(int, fields[11:15]))
         self.threads = int(fields[17])
         # A zombie with further threads is a live process whose first thread has ended.
         self.is_alive = fields[0] not in b"ZX" or self.threads > 1
@@ -58,6 +61,15 @@ def descended_from(sessions: Iterable[int], table: list[Process]) -> set[int]:
 def send(pid: int, signal_number: int) -> None:
     with contextlib.suppress(ProcessLookupError):
         os.kill(pid, signal_number)
+
+
+def lower_process_limit(pid: int, limit: int) -> bool:
+    """Say whether it was higher."""
+    with contextlib.suppress(OSError, ValueError):
+        if resource.prlimit(pid, resource.RLIMIT_NPROC)[1] > limit:
+            resource.prlimit(pid, resource.RLIMIT_NPROC, (limit, limit))
+            return True
+    return False
 
 
 def exit_code(wait_status: int) -> int:

@@ -2,6 +2,7 @@
 
 import contextlib
 import errno
+import hashlib
 import os
 import shutil
 import socket
@@ -15,6 +16,8 @@ import trio
 from gateway_client.contract.errors import BackendUnavailable, CapacityExhausted, InvalidPath
 from runtime.agent import places
 from runtime.backend import SandboxGone, SandboxSpec, WorkspaceLost
+from runtime.bundle import agent_bundle
+from runtime.faults import FaultLog, counting_faults
 from runtime.local import init
 from runtime.local.engine import Engine
 from runtime.local.folder import SandboxFolder
@@ -31,15 +34,23 @@ class LocalBackend:
         self._settings = settings
         self._root = settings.runtime_root / instance_id
         self._engine = engine
+        self.faults = FaultLog(self.backend_type)
 
     @property
     def floor_bytes(self) -> int:
         return self._settings.min_free_bytes
 
-    async def check(self) -> None:
+    @counting_faults
+    async def check(self) -> dict[str, str | int]:
         await self._engine.check()
-        self._require_room()
+        return {"runtime": self._settings.runtime, "free_bytes": self._require_room()}
 
+    @counting_faults
+    async def fingerprint(self, image: str) -> str:
+        agent = hashlib.sha256(agent_bundle()).hexdigest()
+        return f"{await self._engine.image_id(image)} {agent} {self._settings.first_sandbox_uid}"
+
+    @counting_faults
     async def start(self, spec: SandboxSpec) -> str:
         self._require_room()
         folder = self._folder(spec.sandbox_id)
@@ -47,6 +58,7 @@ class LocalBackend:
             await trio.to_thread.run_sync(folder.create)
         return await self._launch(spec, folder)
 
+    @counting_faults
     async def reopen(self, spec: SandboxSpec) -> str:
         folder = self._folder(spec.sandbox_id)
         await self.kill(spec.sandbox_id)
@@ -55,6 +67,7 @@ class LocalBackend:
         await self._engine.discard(spec.sandbox_id)
         return await self._launch(spec, folder)
 
+    @counting_faults
     async def attach(self, sandbox_id: str) -> trio.abc.Stream:
         folder = self._folder(sandbox_id)
         agent = None
@@ -76,6 +89,7 @@ class LocalBackend:
             raise SandboxGone(f"the agent has ended. {folder.last_words()}".strip())
         return agent
 
+    @counting_faults
     async def write_read_only(
         self, sandbox_id: str, path: str, offset: int, chunk: bytes, executable: bool
     ) -> None:
@@ -89,16 +103,19 @@ class LocalBackend:
                     raise InvalidPath("mount_path: too long for a read-only input") from None
                 raise
 
+    @counting_faults
     async def kill(self, sandbox_id: str) -> None:
         with _as_backend_fault("kill the sandbox"):
             await init.kill(self._folder(sandbox_id).init_record)
 
+    @counting_faults
     async def remove(self, sandbox_id: str) -> None:
         await self.kill(sandbox_id)
         await self._engine.discard(sandbox_id)
         with _as_backend_fault("delete the sandbox's folder"):
             await _delete_tree(self._folder(sandbox_id).path)
 
+    @counting_faults
     async def list_sandboxes(self) -> set[str]:
         folders = {path.name for path in self._root.glob("*")}
         return folders | await self._engine.list_sandboxes()
@@ -115,12 +132,13 @@ class LocalBackend:
         uid = self._settings.first_sandbox_uid + zlib.crc32(sandbox_id.encode()) % 2**20
         return SandboxFolder(self._root / sandbox_id, uid if os.geteuid() == 0 else None)
 
-    def _require_room(self) -> None:
+    def _require_room(self) -> int:
         with _as_backend_fault("use local.runtime_root"):
             self._settings.runtime_root.mkdir(mode=0o700, parents=True, exist_ok=True)
             free = shutil.disk_usage(self._settings.runtime_root).free
         if free < self.floor_bytes:
             raise CapacityExhausted("the disk of local.runtime_root is below local.min_free_bytes")
+        return free
 
 
 @contextlib.contextmanager

@@ -62,6 +62,9 @@ class BubblewrapEngine:
         if not shutil.which("python3", path=_PATH):
             raise BackendUnavailable(f"the process runtime needs python3 in {_PATH}; install it")
 
+    async def image_id(self, image: str) -> str:
+        return "the host's own programs"
+
     async def launch(self, spec: SandboxSpec, folder: SandboxFolder) -> Launched:
         monitor, report = await trio.to_thread.run_sync(_spawn, folder)
         self._monitors[spec.sandbox_id] = monitor

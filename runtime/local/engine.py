@@ -18,6 +18,9 @@ class Engine(Protocol):
 
     async def check(self) -> None: ...
 
+    async def image_id(self, image: str) -> str:
+        """What the name stands for now."""
+
     async def launch(self, spec: SandboxSpec, folder: SandboxFolder) -> Launched:
         """Start the agent as PID 1 over the folder's mounts, to outlive the daemon."""
 

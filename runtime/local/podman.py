@@ -2,6 +2,7 @@
 
 import json
 import os
+from functools import partial
 from pathlib import Path
 from typing import Any
 from urllib.parse import quote
@@ -45,12 +46,15 @@ class PodmanEngine:
                     " set local.podman_socket to the socket of the daemon's own user"
                 )
             self._user_is_checked = True
+        await self.image_id(self._default_image)
+
+    async def image_id(self, image: str) -> str:
         try:
-            await self._call("GET", f"images/{quote(self._default_image, safe='')}/exists")
+            return str((await self._call("GET", f"images/{quote(image, safe='')}/json"))["Id"])
         except _NotFound:
             raise BackendUnavailable(
-                f"Podman has no image {self._default_image}; build it from runtime/python"
-                " (scripts/build-image does), pull it, or change images.default"
+                f"Podman has no image {image}; build it from runtime/python"
+                " (scripts/build-image does), pull it, or change the config's images"
             ) from None
 
     async def launch(self, spec: SandboxSpec, folder: SandboxFolder) -> Launched:
@@ -79,8 +83,11 @@ class PodmanEngine:
     ) -> Any:
         service = self._service
         socket = service if isinstance(service, Path) else await service.socket()
+        # A change is seen through, so that nothing happens behind its caller's back.
         return await trio.to_thread.run_sync(
-            _request, socket, method, path, query, body, limiter=self._threads
+            partial(_request, socket, method, path, query, body),
+            limiter=self._threads,
+            abandon_on_cancel=method == "GET",
         )
 
 

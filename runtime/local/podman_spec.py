@@ -69,6 +69,7 @@ def container_spec(spec: SandboxSpec, folder: SandboxFolder, instance_id: str) -
         "read_write_tmpfs": False,
         "shm_size": min(SHARED_MEMORY_BYTES, resources.memory_bytes // 4),
         "mounts": binds,
+        "devices": [{"path": device} for device in spec.gpus],
         "resource_limits": {
             "memory": {"limit": resources.memory_bytes, "swap": resources.memory_bytes},
             "cpu": {

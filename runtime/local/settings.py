@@ -2,9 +2,9 @@
 
 import os
 from pathlib import Path
-from typing import Literal
+from typing import Literal, Self
 
-from pydantic import Field
+from pydantic import Field, model_validator
 
 from runtime.backend import Limit
 from runtime.settings import ConfigPath, MiB, Settings, Size, size
@@ -24,11 +24,27 @@ class LocalSettings(Settings):
     max_envs_per_user: int = Field(default=3, ge=1)
     """Unfinished environments that one user may hold."""
     max_global_envs: int = Field(default=20, ge=1)
-    """Unfinished environments in all."""
+    """Unfinished environments in all. Spares count, but give way to users."""
+    gpus: tuple[str, ...] = ()
+    """CDI names, such as `nvidia.com/gpu=0`, or device paths. Each serves one environment."""
+    default_egress_policy: Literal["allow", "deny"] = "deny"
+    """Sandboxes have no network yet, so `allow` only earns a warning."""
+    priority: int = 0
+    """For the `priority` strategy: the lowest number is tried first."""
+    cost_per_cpu_hour: float = Field(default=0, ge=0)
+    """For the `lowest_cost` strategy."""
     min_free_bytes: Size = size(512, MiB)
     """With less free under `runtime_root`, commands are stopped and new environments refused."""
     first_sandbox_uid: int = Field(default=0x7000_0000, ge=1000, lt=2**31 - 2**20)
     """A daemon run as root gives each sandbox one of the 2^20 host user ids from here on."""
+
+    @model_validator(mode="after")
+    def _check_gpus(self) -> Self:
+        if self.gpus and self.runtime != "podman":
+            raise ValueError("gpus need the podman runtime")
+        if len(set(self.gpus)) < len(self.gpus):
+            raise ValueError("gpus names a device twice")
+        return self
 
     @property
     def podman_socket_or_default(self) -> Path:

@@ -2,6 +2,8 @@
 
 import hashlib
 
+from prometheus_client import Counter
+
 from gateway_client.contract import paths
 from gateway_client.contract.environments import Artifact, DestroyOptions, OutputManifest
 from gateway_client.contract.errors import (
@@ -21,12 +23,13 @@ from supervisor.environments.inputs import TRANSFERS_AT_ONCE
 from supervisor.objects.settings import ObjectStorageSettings
 from supervisor.objects.store import ObjectStore
 from supervisor.parallel import for_each
-from supervisor.store.rows import Launch
+from supervisor.store.rows import EnvironmentRow, Launch
 
 _MAX_NAMED_SKIPS = 1000
 # The list of files is cut at this many characters for each file that the limits allow.
 _LIST_CHARACTERS_PER_FILE = 2000
 _SLOWEST_HASH_BYTES_PER_SECOND = 2**22
+_UPLOADS = Counter("exec_service_artifacts", "Uploads of artifacts.", ["status", "resource_class"])
 
 
 class Collection:
@@ -38,14 +41,17 @@ class Collection:
         store: ObjectStore,
         limits: ObjectStorageSettings,
         launch: Launch,
-        prefix: str,
+        row: EnvironmentRow,
     ) -> None:
+        assert row.artifact_prefix
         self._sandbox = sandbox
         self._store = store
         self._limits = limits
         self._inputs = {item.mount_path: item for item in launch.inputs}
         self._default_paths = launch.output_paths or paths.OUTPUT_ROOTS
-        self._prefix = prefix
+        self._prefix = row.artifact_prefix
+        self._resource_class = row.resource_class
+        self.files_are_gone = False
         self._found = survey.Survey()
         self._stored: dict[str, Artifact] = {}
 
@@ -62,7 +68,8 @@ class Collection:
             except SandboxRestarted:
                 await self._collect(roots, allow_partial)
         except ExecServiceError as error:
-            if options.force_destroy or isinstance(error, FilesLost):
+            self.files_are_gone = isinstance(error, FilesLost)
+            if options.force_destroy or self.files_are_gone:
                 return error.message
             raise
         if self._found.losses and not options.allow_partial:
@@ -159,6 +166,10 @@ class Collection:
         except (PermissionDenied, FileNotFound):
             self._found.skip(entry.path, "unreadable")
             return
+        except ExecServiceError:
+            _UPLOADS.labels("error", self._resource_class).inc()
+            raise
+        _UPLOADS.labels("success", self._resource_class).inc()
         original = self._inputs.get(entry.path)
         self._stored[entry.path] = Artifact(
             artifact_id=artifact_id,

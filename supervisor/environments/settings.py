@@ -1,12 +1,19 @@
 """What an operator allows: sizes of sandbox, images, and the limits of the tools."""
 
-from typing import Annotated
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import Annotated, Literal
 
 from pydantic import Field
 
 from gateway_client.contract.commands import LONGEST_DEFAULT_TIMEOUT_SECONDS
+from gateway_client.contract.environments import BackendPolicy
+from gateway_client.contract.errors import InvalidRequest
 from runtime.backend import Resources
 from runtime.settings import GiB, KiB, MiB, Seconds, Settings, Size, size
+
+BackendTypes = frozenset[Literal["local", "kubernetes"]]
+_EVERY_TYPE: BackendTypes = frozenset({"local", "kubernetes"})
 
 
 class ResourceClass(Settings):
@@ -16,6 +23,9 @@ class ResourceClass(Settings):
     """Threads count too."""
     disk: Annotated[Size, Field(ge=MiB)] = size(10, GiB)
     """For everything that the sandbox can write. It is also the largest size of one file."""
+    gpus: int = Field(default=0, ge=0)
+    backends: BackendTypes | None = None
+    """The types of backend that may run it. Unset, any may."""
     plans: frozenset[str] | None = None
     """The values of `budget_snapshot.plan` that may use it. Unset, it is open to all."""
 
@@ -28,6 +38,9 @@ DEFAULT_RESOURCE_CLASSES = {
     "small": ResourceClass(),
     "medium": ResourceClass(cpu=2, memory=size(4, GiB), processes=1024, disk=size(20, GiB)),
     "large": ResourceClass(cpu=4, memory=size(8, GiB), processes=2048, disk=size(40, GiB)),
+    "gpu-small": ResourceClass(
+        cpu=4, memory=size(16, GiB), processes=2048, disk=size(40, GiB), gpus=1
+    ),
 }
 
 
@@ -36,6 +49,47 @@ class ImageSettings(Settings):
     """Used when a request has no `image_ref`."""
     allowed: dict[str, str] = Field(default_factory=dict)
     """Further images, by the name that `image_ref` gives."""
+    backends: dict[str, BackendTypes] = Field(default_factory=dict)
+    """For an image that only some types of backend have: its name, and those types."""
+
+
+@dataclass(frozen=True)
+class Need:
+    """What an environment asks of a backend."""
+
+    class_name: str
+    resources: Resources
+    gpus: int
+    image_ref: str
+    image: str
+    backend_types: frozenset[str]
+
+
+@dataclass(frozen=True)
+class Catalogue:
+    resource_classes: Mapping[str, ResourceClass]
+    images: ImageSettings
+
+    @property
+    def images_by_name(self) -> dict[str, str]:
+        return {"default": self.images.default, **self.images.allowed}
+
+    def need(self, class_name: str, image_ref: str | None, policy: BackendPolicy) -> Need:
+        """`image_ref` may also be an allowed image's own reference."""
+        chosen = self.resource_classes.get(class_name)
+        if chosen is None:
+            raise InvalidRequest(
+                f"resource_class: must be one of {', '.join(self.resource_classes)}"
+            )
+        by_name = self.images_by_name
+        image = by_name.get(image_ref or "default", image_ref)
+        name = next((name for name, each in by_name.items() if each == image), None)
+        if name is None:
+            raise InvalidRequest(f"image_ref: must be one of {', '.join(by_name)}")
+        types = _EVERY_TYPE if chosen.backends is None else chosen.backends
+        types &= self.images.backends.get(name, _EVERY_TYPE)
+        allowed = frozenset[str](each for each in types if policy in ("auto", each))
+        return Need(class_name, chosen.resources, chosen.gpus, name, by_name[name], allowed)
 
 
 class LimitSettings(Settings):

@@ -5,7 +5,10 @@ import codecs
 import hashlib
 import json
 import secrets
+import time
 from collections.abc import Mapping
+
+from prometheus_client import Counter, Histogram
 
 from gateway_client.contract import files
 from gateway_client.contract.commands import (
@@ -13,6 +16,7 @@ from gateway_client.contract.commands import (
     ExecuteCommandRequest,
     ExecuteCommandResponse,
 )
+from gateway_client.contract.diagnostics import ResourceUsage
 from gateway_client.contract.errors import (
     ChecksumMismatch,
     ExecServiceError,
@@ -24,6 +28,7 @@ from runtime.agent.records import KEY_LENGTH
 from runtime.operations import AnswerT, CommandResult, Operation
 from runtime.sandbox import DiedDuringCall, Sandbox
 from supervisor.environments.digest import sha256_of
+from supervisor.environments.reporting import SECONDS_BUCKETS
 from supervisor.environments.settings import LimitSettings
 from supervisor.environments.sizes import require_at_most, require_small_variables
 
@@ -31,6 +36,12 @@ from supervisor.environments.sizes import require_at_most, require_small_variabl
 _TIMEOUT_GRACE_SECONDS = 15
 
 _CODES = {"timeout": "CommandTimeout", "disk_full": "NoSpace", "stopped": "EnvironmentStopped"}
+
+_COMMANDS = Counter("exec_service_execute_command", "Commands.", ["exit_code", "status"])
+_COMMAND_SECONDS = Histogram(
+    "exec_service_command_duration_seconds", "How long commands ran.", buckets=SECONDS_BUCKETS
+)
+_LABELLED_EXIT_CODES = (0, 1, 2, 124, 126, 127, 137)
 
 
 class SandboxTools:
@@ -63,18 +74,35 @@ class SandboxTools:
         await sandbox.connect()
         job["restart_is_known"] = self._restart_told == sandbox.restart_count
         self.command_count += 1
+        started = time.perf_counter()
         try:
             result, output = await sandbox.ask(
                 operations.RUN, job | once, stdin, patience=timeout + _TIMEOUT_GRACE_SECONDS
             )
-        except DiedDuringCall:
-            self._restart_told = sandbox.restart_count
+        except ExecServiceError as error:
+            _COMMANDS.labels("none", error.code).inc()
+            if isinstance(error, DiedDuringCall):
+                self._restart_told = sandbox.restart_count
+            else:
+                self.command_count -= 1
             raise
-        except ExecServiceError:
+        response = _command_response(result, output)
+        if result.replayed:
             self.command_count -= 1
-            raise
-        self.command_count -= result.replayed
-        return _command_response(result, output)
+        else:
+            _count_command(response, time.perf_counter() - started)
+        return response
+
+    async def measure(self) -> ResourceUsage:
+        measured, _ = await self._sandbox.ask(operations.MEASURE, {})
+        limits = self._sandbox.spec.resources
+        return ResourceUsage(
+            **dict(measured),
+            cpu_limit=limits.cpus,
+            memory_limit_bytes=limits.memory_bytes,
+            process_limit=limits.processes,
+            disk_limit_bytes=limits.disk_bytes,
+        )
 
     async def read_file(self, request: files.ReadFileRequest) -> files.ReadFileResponse:
         most_lines = self._limits.max_read_lines
@@ -168,6 +196,13 @@ async def _once(
     key = (request.idempotency_key or secrets.token_hex(16)).encode()
     asked = json.dumps([operation.name, arguments, await sha256_of(data)], sort_keys=True).encode()
     return {"once": [hashlib.sha256(each).hexdigest()[:KEY_LENGTH] for each in (key, asked)]}
+
+
+def _count_command(response: ExecuteCommandResponse, seconds: float) -> None:
+    exit_code = response.exit_code if response.exit_code in _LABELLED_EXIT_CODES else "other"
+    status = response.code or ("failure" if response.exit_code else "success")
+    _COMMANDS.labels(exit_code, "OutOfMemory" if response.oom_killed else status).inc()
+    _COMMAND_SECONDS.observe(seconds)
 
 
 def _command_response(result: CommandResult, output: bytes) -> ExecuteCommandResponse:

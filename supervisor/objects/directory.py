@@ -10,6 +10,7 @@ from typing import BinaryIO
 import trio
 
 from gateway_client.contract.errors import InputObjectMissing, ObjectStorageUnavailable
+from supervisor.disk import flush
 from supervisor.objects.store import CHUNK_BYTES, Sink, Source
 
 
@@ -51,11 +52,7 @@ class DirectoryStore:
         os.fsync(file.fileno())
         draft.replace(target)
         for folder in target.relative_to(self._root).parents:
-            fd = os.open(self._root / folder, os.O_RDONLY)
-            try:
-                os.fsync(fd)
-            finally:
-                os.close(fd)
+            flush(self._root / folder)
 
 
 def _create(path: Path) -> BinaryIO:

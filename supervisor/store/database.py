@@ -11,16 +11,23 @@ from typing import Any, Concatenate, ParamSpec, TypeVar
 
 import apsw
 import trio
-from pydantic import BaseModel, ValidationInfo, field_validator
+from prometheus_client import Counter
+from pydantic import BaseModel, Field, ValidationInfo, field_validator
 
 from gateway_client.contract.errors import DatabaseUnavailable
-from runtime.settings import Settings, anchor
+from runtime.settings import ConfigPath, Settings, anchor
 from supervisor.parallel import failing_together
 from supervisor.store.migrations import migrate
 
 P = ParamSpec("P")
 T = TypeVar("T")
 
+NOW = "strftime('%Y-%m-%dT%H:%M:%f+00:00')"
+"""For times that are only there to be read by people."""
+
+_OPERATIONS = Counter(
+    "exec_service_storage_operations", "Database transactions.", ["operation", "status"]
+)
 _DSN_PREFIX = "sqlite:///"
 _BUSY_MILLISECONDS = 1000
 _QUEUE_SECONDS = 5
@@ -39,6 +46,9 @@ _OUTAGES = (
 class StorageSettings(Settings):
     dsn: str = "sqlite:///data/exec_service.db"
     """Three slashes for a path relative to the config file, four for an absolute one."""
+    backup_directory: ConfigPath | None = None
+    """Unset, it is `backups` beside the database."""
+    backups_kept: int = Field(default=7, ge=1)
 
     @field_validator("dsn")
     @classmethod
@@ -79,9 +89,17 @@ class Transaction:
         )
 
 
+def where(conditions: Mapping[str, object]) -> tuple[str, list[object]]:
+    """The conditions whose value is given, and those values."""
+    given = {clause: value for clause, value in conditions.items() if value is not None}
+    return " AND ".join(given) or "1", list(given.values())
+
+
 class Database:
     def __init__(self, connection: apsw.Connection, eager: apsw.Connection, log_fd: int) -> None:
         self._connection = connection
+        self._path = connection.filename
+        self._readers = trio.CapacityLimiter(4)
         self._eager = eager
         self._log_fd = log_fd
         self._turn = trio.StrictFIFOLock()
@@ -98,13 +116,14 @@ class Database:
         """
 
         def run() -> T:
-            with _as_outage(), self._connection:
+            with _metered("transact"), self._connection:
                 result = work(Transaction(self._connection), *args, **kwargs)
             return result  # noqa: RET504
 
         with trio.move_on_after(_QUEUE_SECONDS):
             async with self._turn:
                 return await trio.to_thread.run_sync(run)
+        _OPERATIONS.labels("transact", "error").inc()
         raise DatabaseUnavailable(f"the database has been busy for {_QUEUE_SECONDS} s")
 
     @asynccontextmanager
@@ -115,7 +134,7 @@ class Database:
         """
         committed: list[T] = []
         if not self._turn.locked():
-            with _as_outage(), suppress(apsw.BusyError):
+            with _metered("transact_eagerly"), suppress(apsw.BusyError):
                 with self._eager:
                     result = work(Transaction(self._eager))
                 committed.append(result)
@@ -139,9 +158,31 @@ class Database:
                         raise DatabaseUnavailable(f"the database's disk failed: {error}") from None
                     self._flushed_commits = covered
 
-    async def probe(self) -> None:
-        statement = "UPDATE exec_instance SET probed_at = ?"
-        await self.transact(lambda transaction: transaction.change(statement, datetime.now(UTC)))
+    async def read(
+        self, work: Callable[Concatenate[Transaction, P], T], /, *args: P.args, **kwargs: P.kwargs
+    ) -> T:
+        """For a report. It has a connection of its own, so a long one holds up no request."""
+
+        def run() -> T:
+            with _metered("read"), self._reader() as connection, connection:
+                result = work(Transaction(connection), *args, **kwargs)
+            return result  # noqa: RET504
+
+        return await trio.to_thread.run_sync(run, limiter=self._readers)
+
+    def copy_to(self, empty_file: Path) -> None:
+        """A consistent snapshot. This blocks, so call it from a thread."""
+        with _metered("backup"), self._reader() as connection:
+            connection.execute("VACUUM INTO ?", [str(empty_file)])
+
+    @property
+    def size_bytes(self) -> int:
+        return os.path.getsize(self._path) + os.fstat(self._log_fd).st_size
+
+    def _reader(self) -> closing[apsw.Connection]:
+        connection = apsw.Connection(self._path, flags=apsw.SQLITE_OPEN_READONLY)
+        connection.set_busy_timeout(_BUSY_MILLISECONDS)
+        return closing(connection)
 
 
 @asynccontextmanager
@@ -193,11 +234,25 @@ def _as_outage() -> Iterator[None]:
         raise DatabaseUnavailable(f"the database cannot be used: {error}") from error
 
 
+@contextmanager
+def _metered(operation: str) -> Iterator[None]:
+    """A transaction that its own work refuses is no fault of the database."""
+    status = "success"
+    try:
+        with _as_outage():
+            yield
+    except DatabaseUnavailable:
+        status = "error"
+        raise
+    finally:
+        _OPERATIONS.labels(operation, status).inc()
+
+
 def _to_sql(value: object) -> Any:
     if isinstance(value, datetime):
         return value.astimezone(UTC).isoformat(timespec="microseconds")
     if isinstance(value, BaseModel):
         return value.model_dump_json()
-    if isinstance(value, dict | list):
+    if isinstance(value, dict | list | tuple):
         return json.dumps(value, ensure_ascii=False)
     return value

@@ -3,16 +3,17 @@
 from collections.abc import Iterable, Mapping
 from datetime import datetime
 
-from gateway_client.contract.admin import EnvironmentQuery
+from gateway_client.contract.admin.environments import EnvironmentQuery
 from gateway_client.contract.environments import OutputManifest, State
 from supervisor import states
 from supervisor.states import IllegalTransition
 from supervisor.store import audit, usage
-from supervisor.store.database import Transaction
-from supervisor.store.rows import EnvironmentRow, Launch, StopOrder
+from supervisor.store.database import Transaction, where
+from supervisor.store.rows import EnvironmentRow, Launch, Occupant, StopOrder
 
 _COLUMNS = ", ".join(EnvironmentRow.model_fields)
 _IS_UNFINISHED = f"state IN ({', '.join(repr(state.value) for state in sorted(states.UNFINISHED))})"
+_NEWEST_FIRST = "ORDER BY created_at DESC, environment_id DESC"
 _MAX_LISTED = 1000
 
 
@@ -39,34 +40,38 @@ def unfinished(transaction: Transaction) -> list[EnvironmentRow]:
     return _select(transaction, _IS_UNFINISHED)
 
 
-def count_unfinished(transaction: Transaction, user_id: str | None) -> tuple[int, int]:
-    """This user's, and everyone's."""
-    [counts] = transaction.rows(
-        "SELECT count(*) FILTER (WHERE user_id = ?) AS own, count(*) AS everyone"
-        f" FROM exec_environments WHERE {_IS_UNFINISHED}",
-        user_id,
-    )
-    return counts["own"], counts["everyone"]
+def occupants(transaction: Transaction) -> list[Occupant]:
+    """Oldest first."""
+    columns = ", ".join(Occupant.model_fields)
+    found = transaction.rows(f"SELECT {columns} FROM exec_environments WHERE {_IS_UNFINISHED}")
+    return sorted(map(Occupant.model_validate, found), key=lambda each: each.created_at)
+
+
+def count(transaction: Transaction) -> int:
+    return int(transaction.rows("SELECT count(*) AS n FROM exec_environments")[0]["n"])
 
 
 def of_user(transaction: Transaction, user_id: str, include_finished: bool) -> list[EnvironmentRow]:
     state = "1" if include_finished else _IS_UNFINISHED
-    clause = f"user_id = ? AND {state} ORDER BY environment_id DESC LIMIT {_MAX_LISTED}"
+    clause = f"user_id = ? AND {state} {_NEWEST_FIRST} LIMIT {_MAX_LISTED}"
     return _select(transaction, clause, user_id)
 
 
 def page(transaction: Transaction, query: EnvironmentQuery) -> list[EnvironmentRow]:
-    """One row more than the limit, if there is one. Ids sort by age."""
-    filters = {
-        "user_id = ?": query.user_id,
-        "thread_id = ?": query.thread_id,
-        "state = ?": query.state,
-        "resource_class = ?": query.resource_class,
-        "environment_id < ?": query.before_id,
-    }
-    given = {clause: value for clause, value in filters.items() if value is not None}
-    clause = f"{' AND '.join(given) or '1'} ORDER BY environment_id DESC LIMIT ?"
-    return _select(transaction, clause, *given.values(), query.limit + 1)
+    """One row more than the limit, if there is one."""
+    cursor = "SELECT created_at, environment_id FROM exec_environments WHERE environment_id = ?"
+    clause, values = where(
+        {
+            "user_id = ?": query.user_id,
+            "thread_id = ?": query.thread_id,
+            "state = ?": query.state,
+            "resource_class = ?": query.resource_class,
+            "created_at >= ?": query.created_after,
+            "created_at < ?": query.created_before,
+            f"(created_at, environment_id) < ({cursor})": query.before_id,
+        }
+    )
+    return _select(transaction, f"{clause} {_NEWEST_FIRST} LIMIT ?", *values, query.limit + 1)
 
 
 def load(
@@ -85,12 +90,15 @@ def load(
     )
 
 
-def manifest(transaction: Transaction, environment_id: str) -> OutputManifest:
-    [found] = transaction.rows(
-        "SELECT output_manifest_json FROM exec_environments WHERE environment_id = ?",
+def with_manifest(
+    transaction: Transaction, environment_id: str
+) -> tuple[EnvironmentRow | None, OutputManifest]:
+    found = transaction.rows(
+        "SELECT output_manifest_json AS text FROM exec_environments WHERE environment_id = ?",
         environment_id,
     )
-    return OutputManifest.model_validate_json(found["output_manifest_json"])
+    text = found[0]["text"] if found else None
+    return get(transaction, environment_id), OutputManifest.model_validate_json(text or "{}")
 
 
 def save_activity(transaction: Transaction, rows: Iterable[EnvironmentRow]) -> None:
@@ -126,6 +134,31 @@ def transition(
     return EnvironmentRow.model_validate(changed[0])
 
 
+def make_ready(transaction: Transaction, spare: EnvironmentRow) -> EnvironmentRow:
+    """A spare that was retired meanwhile stays so."""
+    stored = _existing(transaction, spare.environment_id)
+    is_wanted = stored.state == State.WARMING
+    return transition(transaction, spare, State.WARM_IDLE, {}) if is_wanted else stored
+
+
+def claim(
+    transaction: Transaction, environment_id: str, columns: Mapping[str, object]
+) -> EnvironmentRow:
+    spare = _existing(transaction, environment_id)
+    return transition(transaction, spare, State.WARM_BINDING, columns)
+
+
+def retire(
+    transaction: Transaction, environment_id: str, now: datetime, fault: str | None = None
+) -> EnvironmentRow:
+    """End a spare, unbilled. One that was claimed or ended meanwhile is left as it is."""
+    row = _existing(transaction, environment_id)
+    if row.state not in states.SPARE:
+        return row
+    target = State.FAILED if fault and row.state == State.WARMING else State.STOPPED
+    return transition(transaction, row, target, {"error": fault, "finished_at": now})
+
+
 def finish(
     transaction: Transaction,
     row: EnvironmentRow,
@@ -143,16 +176,22 @@ def finish(
         "output_manifest_json": outputs,
         "artifacts_lost": loss is not None,
         "artifact_upload_error": loss,
+        "estimate_reason": row.estimate_reason,
+        "finished_at": now,
         "next_retry_at": None,
         "force_destroy_at": now if forced else None,
     }
     stopped = transition(transaction, row, State.STOPPED, changes)
     usage.record(transaction, stopped, now)
-    if forced and order.actor:
-        target = ("environment", row.environment_id)
-        payload: dict[str, object] = {"artifacts_lost": loss is not None, "reason": loss}
-        audit.record(transaction, order.actor, "force_destroy", target, payload, now)
+    if forced and order.given:
+        entry = order.given.model_copy(update={"operation": "force_destroy", "created_at": now})
+        audit.record(transaction, entry, artifacts_lost=loss is not None, reason=loss)
     return stopped
+
+
+def _existing(transaction: Transaction, environment_id: str) -> EnvironmentRow:
+    [row] = _select(transaction, "environment_id = ?", environment_id)
+    return row
 
 
 def _select(transaction: Transaction, clause: str, *values: object) -> list[EnvironmentRow]:

@@ -37,13 +37,12 @@ def migrate(path: Path) -> None:
 def m001_first_tables(database: Database) -> None:
     for statement in _FIRST_TABLES.split(";")[:-1]:
         database.execute(statement)
-    database.execute("INSERT INTO exec_instance VALUES (?, NULL)", [secrets.token_hex(6)])
+    database.execute("INSERT INTO exec_instance VALUES (?)", [secrets.token_hex(6)])
 
 
 _FIRST_TABLES = """
 CREATE TABLE exec_instance (
-    instance_id TEXT NOT NULL,
-    probed_at TIMESTAMP
+    instance_id TEXT NOT NULL
 );
 
 CREATE TABLE exec_environments (
@@ -61,6 +60,9 @@ CREATE TABLE exec_environments (
     last_active_at TIMESTAMP NOT NULL,
     last_seen_at TIMESTAMP,
     stopped_at TIMESTAMP,
+    finished_at TIMESTAMP,
+    gpus TEXT NOT NULL DEFAULT '[]',
+    is_free BOOLEAN NOT NULL DEFAULT 0,
     max_runtime_seconds INTEGER,
     command_count INTEGER NOT NULL DEFAULT 0,
     idempotency_key TEXT,
@@ -71,6 +73,7 @@ CREATE TABLE exec_environments (
     warm_last_used_at TIMESTAMP,
     warm_generation INTEGER NOT NULL DEFAULT 0,
     stop_reason TEXT,
+    stop_failure TEXT,
     estimate_reason TEXT,
     error TEXT,
     artifact_upload_error TEXT,
@@ -92,6 +95,8 @@ CREATE TABLE exec_environments (
 );
 CREATE INDEX idx_exec_env_user_state ON exec_environments (user_id, state);
 CREATE INDEX idx_exec_env_backend_state ON exec_environments (backend_type, backend_id, state);
+CREATE INDEX idx_exec_env_created ON exec_environments (created_at, environment_id);
+CREATE INDEX idx_exec_env_finished ON exec_environments (finished_at);
 CREATE INDEX idx_exec_env_thread ON exec_environments (thread_id);
 CREATE INDEX idx_exec_env_last_active ON exec_environments (last_active_at);
 CREATE INDEX idx_exec_env_retry ON exec_environments (state, next_retry_at);
@@ -111,6 +116,7 @@ CREATE TABLE exec_warm_pools (
     current_warming INTEGER NOT NULL DEFAULT 0,
     enabled BOOLEAN NOT NULL DEFAULT 1,
     generation INTEGER NOT NULL DEFAULT 0,
+    fingerprint TEXT,
     warm_ttl_seconds INTEGER NOT NULL,
     idle_timeout_seconds INTEGER NOT NULL,
     created_at TIMESTAMP NOT NULL,
@@ -171,6 +177,7 @@ CREATE TABLE exec_admin_audit_log (
     status TEXT NOT NULL,
     created_at TIMESTAMP NOT NULL
 );
+CREATE INDEX idx_audit_created ON exec_admin_audit_log (created_at);
 
 CREATE TABLE exec_auth_nonces (
     user_id TEXT NOT NULL,

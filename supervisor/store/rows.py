@@ -1,16 +1,26 @@
 """An environment as the database holds it."""
 
+import json
+import secrets
 from datetime import datetime, timedelta
-from typing import Literal
+from typing import Annotated, Literal
 
-from pydantic import BaseModel, ConfigDict, Field
+from pydantic import BaseModel, BeforeValidator, ConfigDict, Field
 
-from gateway_client.contract.admin import EnvironmentDetail
+from gateway_client.contract.admin.environments import EnvironmentDetail
 from gateway_client.contract.environments import DestroyOptions, InputObject, State
 from runtime.backend import Resources
-from supervisor.store.audit import Actor
+from supervisor.store.audit import Order
 
-StopReason = Literal["destroyed", "deadline", "lost"]
+StopReason = Literal["destroyed", "deadline", "idle", "lost"]
+Devices = Annotated[
+    tuple[str, ...], BeforeValidator(lambda raw: json.loads(raw) if isinstance(raw, str) else raw)
+]
+
+
+def new_environment_id(now: datetime) -> str:
+    """The time in front keeps new rows together in the indexes."""
+    return f"env_{int(now.timestamp() * 1000):011x}{secrets.token_hex(10)}"
 
 
 class Launch(BaseModel):
@@ -26,36 +36,59 @@ class StopOrder(BaseModel):
     """The latest word on how to end. It is stored first, so a restarted daemon follows it too."""
 
     options: DestroyOptions = Field(default_factory=DestroyOptions)
-    actor: Actor | None = None
+    given: Order | None = None
+    """For the audit log, should force be used."""
+    is_imposed: bool = False
+    """By the operator, and not by the owner."""
+
+    @property
+    def abandons(self) -> bool:
+        """It waits for no upload, not even for one that is under way."""
+        return self.options.force_destroy and not self.options.persist_outputs
 
 
-class EnvironmentRow(BaseModel):
-    """Every column but the JSON ones, which may be large and are read when needed."""
+class Occupant(BaseModel):
+    """As much of a row as it takes to count capacity."""
 
     model_config = ConfigDict(frozen=True)
 
     environment_id: str
     state: State
-    backend_type: str
     backend_id: str
+    created_at: datetime
+    """When it was admitted. For a spare that is when it was ordered, until it is claimed."""
+    user_id: str | None = None
+    gpus: Devices = ()
+    warm_pool_key: str | None = None
+    warm_generation: int = 0
+
+
+class EnvironmentRow(Occupant):
+    """Every column but the large JSON ones, which are read when needed."""
+
+    backend_type: str
     resource_class: str
     image: str
-    created_at: datetime
     last_active_at: datetime
     resource_ref: str | None = None
-    user_id: str | None = None
     thread_id: str | None = None
     started_at: datetime | None = None
     last_seen_at: datetime | None = None
     stopped_at: datetime | None = None
     """When user code was stopped, which is where the bill ends."""
+    finished_at: datetime | None = None
+    force_destroy_at: datetime | None = None
+    is_free: bool = False
+    """Its usage record is written as settled."""
     max_runtime_seconds: int | None = None
     command_count: int = 0
     idempotency_key: str | None = None
     request_fingerprint: str | None = None
     artifact_prefix: str | None = None
+    warm_created_at: datetime | None = None
     warm_last_used_at: datetime | None = None
     stop_reason: StopReason | None = None
+    stop_failure: Literal["upload", "limit"] | None = None
     estimate_reason: str | None = None
     error: str | None = None
     artifact_upload_error: str | None = None

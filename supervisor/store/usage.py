@@ -3,19 +3,23 @@
 import json
 from datetime import datetime
 
-from gateway_client.contract.admin import (
-    MarkArtifactsRegisteredRequest,
+from gateway_client.contract.admin.usage import (
     PendingUsageRequest,
     PendingUsageResponse,
+    RegistrationFailedRequest,
+    RegistrationFailures,
     UsageRecord,
+    UsageRecordRequest,
 )
+from gateway_client.contract.errors import NotFound
 from supervisor.store import audit
-from supervisor.store.audit import Actor
+from supervisor.store.audit import Order
 from supervisor.store.database import Transaction
 from supervisor.store.rows import EnvironmentRow
 
 # A page ends early once its manifests are this large, since one can list 10,000 files.
 _PAGE_BYTES = 8 * 2**20
+_IS_NAMED = "(id = ? OR environment_id = ?)"
 
 
 def record(transaction: Transaction, row: EnvironmentRow, now: datetime) -> None:
@@ -25,11 +29,17 @@ def record(transaction: Transaction, row: EnvironmentRow, now: datetime) -> None
     )
     transaction.change(
         f"INSERT INTO exec_pending_usage ({copied},"
-        " usage_start_at, usage_end_at, usage_estimated, runtime_seconds, created_at)"
-        f" SELECT {copied}, started_at, stopped_at, estimate_reason IS NOT NULL, ?, ?"
-        " FROM exec_environments WHERE environment_id = ?",
+        " usage_start_at, usage_end_at, usage_estimated, runtime_seconds, created_at,"
+        " settled, settled_at)"
+        f" SELECT {copied}, started_at, stopped_at, stop_reason IS 'lost', ?1, ?2,"
+        " is_free, iif(is_free, ?2, NULL) FROM exec_environments WHERE environment_id = ?3",
         *(row.runtime_seconds(now), now, row.environment_id),
     )
+
+
+def count_pending(transaction: Transaction) -> int:
+    [found] = transaction.rows("SELECT count(*) AS n FROM exec_pending_usage WHERE settled = 0")
+    return int(found["n"])
 
 
 def page(transaction: Transaction, request: PendingUsageRequest) -> PendingUsageResponse:
@@ -60,25 +70,47 @@ def page(transaction: Transaction, request: PendingUsageRequest) -> PendingUsage
     return PendingUsageResponse(records=records, next_after_id=ids[-1] if more else None)
 
 
-def mark_settled(transaction: Transaction, ids: list[int], actor: Actor, now: datetime) -> int:
+def mark_settled(transaction: Transaction, ids: list[int], order: Order) -> int:
     updated = transaction.change(
         "UPDATE exec_pending_usage SET settled = 1, settled_at = ?"
         " WHERE id IN (SELECT value FROM json_each(?)) AND NOT settled",
-        *(now, ids),
+        *(order.created_at, ids),
     )
-    payload: dict[str, object] = {"usage_ids": ids, "updated": updated}
-    audit.record(transaction, actor, "mark_settled", ("usage", None), payload, now)
+    audit.record(transaction, order, updated=updated)
     return updated
 
 
 def mark_artifacts_registered(
-    transaction: Transaction, request: MarkArtifactsRegisteredRequest, actor: Actor, now: datetime
+    transaction: Transaction, request: UsageRecordRequest, order: Order
 ) -> int:
     updated = transaction.change(
-        "UPDATE exec_pending_usage SET artifacts_registered = 1"
-        " WHERE (id = ? OR environment_id = ?) AND NOT artifacts_registered",
+        "UPDATE exec_pending_usage SET artifacts_registered = 1, artifacts_unregistered = 0"
+        f" WHERE {_IS_NAMED} AND NOT artifacts_registered",
         *(request.usage_id, request.environment_id),
     )
-    target = ("usage", request.environment_id or str(request.usage_id))
-    audit.record(transaction, actor, "mark_artifacts_registered", target, {"updated": updated}, now)
+    audit.record(transaction, order, updated=updated)
     return updated
+
+
+def mark_registration_failed(
+    transaction: Transaction, request: RegistrationFailedRequest, order: Order
+) -> RegistrationFailures:
+    """A failure that is reported after a success changes nothing."""
+    name = (request.usage_id, request.environment_id)
+    updated = transaction.change(
+        "UPDATE exec_pending_usage SET artifact_registration_error = ?,"
+        " artifact_registration_retry_count = artifact_registration_retry_count + 1,"
+        " artifacts_unregistered ="
+        " artifacts_unregistered OR artifact_registration_retry_count + 1 >= ?"
+        f" WHERE {_IS_NAMED} AND NOT artifacts_registered",
+        *(request.error[:2000], request.max_retries, *name),
+    )
+    found = transaction.rows(
+        "SELECT artifact_registration_retry_count, artifacts_unregistered"
+        f" FROM exec_pending_usage WHERE {_IS_NAMED}",
+        *name,
+    )
+    if not found:
+        raise NotFound("usage_id or environment_id: there is no such usage record")
+    audit.record(transaction, order, updated=updated)
+    return RegistrationFailures(updated=updated, **found[0])

@@ -89,7 +89,7 @@ def test_a_bad_input_leaves_no_environment_and_no_bill(service, client, minio, l
     inputs = [minio.put("/workspace/good", b"good"), minio.put("/workspace/bad", b"data", **lie)]
     with pytest.raises(error, match=rf"input_objects\.1\.{next(iter(lie))}"):
         service.create(input_objects=inputs, idempotency_key=str(lie))
-    [failed] = client.list_all_environments(limit=1).environments
+    [failed] = client.list_all_environments(user_id="ada", limit=1).environments
     assert (failed.state, service.usage_of(failed)) == (State.FAILED, [])
     wait_for(lambda: not service.sandbox_folder(failed.environment_id), "the sandbox's removal")
     service.create(input_objects=inputs[:1], idempotency_key=str(lie))

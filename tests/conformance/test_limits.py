@@ -109,3 +109,15 @@ def test_a_full_disk_refuses_writes_and_allows_cleaning_up(client, env, sh):
 def test_the_watchdog_stops_a_command_at_the_quota(sh, write):
     result = sh(f"for n in $(seq 15); do {write}; done; sleep 60", timeout_seconds=30)
     assert (result.code, result.exit_code) == ("NoSpace", 137)
+
+
+def test_resource_usage_follows_what_runs(client, env, sh):
+    idle = client.get_resource_usage(env)
+    hog = "hog = b'x' * (40 << 20); open('ready', 'w')\nwhile True: pass"
+    sh(f'head -c 5M /dev/zero > f; python3 -c "{hog}" & until [ -e ready ]; do sleep .02; done')
+    busy = wait_for(lambda: (now := client.get_resource_usage(env)).cpu_cores and now, "CPU use")
+    assert 40 * MIB < busy.memory_bytes - idle.memory_bytes < 70 * MIB
+    assert 5 * MIB <= busy.disk_bytes - idle.disk_bytes < 6 * MIB
+    assert (busy.processes, busy.memory_limit_bytes) == (1, 128 * MIB)
+    sh("pkill python3")
+    assert client.get_resource_usage(env).cpu_seconds >= busy.cpu_seconds > idle.cpu_seconds

@@ -1,7 +1,7 @@
 from openapi_spec_validator import validate
 
 from daemon.http.openapi import openapi_document
-from gateway_client.contract.admin import ROUTES
+from gateway_client.contract.admin.routes import ROUTES
 from gateway_client.contract.tools import TOOLS
 
 

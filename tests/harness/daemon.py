@@ -15,7 +15,7 @@ from pathlib import Path
 import httpx
 import yaml
 
-from gateway_client import SyncComputeClient
+from gateway_client import State, SyncComputeClient
 from gateway_client.contract import signing
 from runtime.local.podman_service import podman_command
 from tests.harness.installs import IMAGE, Account, run
@@ -52,13 +52,12 @@ class Daemon:
         self.client = SyncComputeClient(self.url, self.secret, self.admin_token, retry_seconds=0)
         self.http = httpx.Client(base_url=self.url, timeout=60)
         self.process = self.podman = None
+        self.program = [self.account.program]
+        self.variables = {"SIGNING_SECRET": self.secret, "EXECUTION_ADMIN_TOKEN": self.admin_token}
 
     def __enter__(self):
         if self.runtime == "podman":
-            socket_path = self.folder / "podman.sock"
-            service = ["system", "service", "--time=0", f"unix://{socket_path}"]
-            self.podman = self._spawn([*podman_command(), *service], "podman.log")
-            wait_for(socket_path.exists, "Podman")
+            self.start_podman()
         try:
             self.start()
         except BaseException:
@@ -84,6 +83,13 @@ class Daemon:
         subprocess.run(["chmod", "-R", "u+rwX", self.folder], capture_output=True)
         run("rm", "-rf", self.folder)
 
+    def start_podman(self):
+        socket_path = self.folder / "podman.sock"
+        socket_path.unlink(missing_ok=True)
+        service = ["system", "service", "--time=0", f"unix://{socket_path}"]
+        self.podman = self._spawn([*podman_command(), *service], "podman.log")
+        wait_for(socket_path.exists, "Podman")
+
     def start(self):
         self.process = self.launch()
         wait_for(self._is_up, "the daemon", 60)
@@ -98,8 +104,7 @@ class Daemon:
             section[name] = value
         config = self.folder / "config.yaml"
         config.write_text(yaml.safe_dump(document))
-        variables = {"SIGNING_SECRET": self.secret, "EXECUTION_ADMIN_TOKEN": self.admin_token}
-        return self._spawn([self.account.program, command, "--config", config], "log", variables)
+        return self._spawn([*self.program, command, "--config", config], "log", self.variables)
 
     def stop(self, how=signal.SIGTERM):
         if self.process:
@@ -124,6 +129,10 @@ class Daemon:
     def post(self, tool, auth=None, **fields):
         """A signed call that bypasses the client and its checks."""
         return self.http.post(f"/tools/{tool}", json=self.signed(tool, auth, **fields))
+
+    def spares(self):
+        listed = self.client.list_all_environments(state=State.WARM_IDLE).environments
+        return {each.environment_id for each in listed}
 
     def usage_of(self, environment):
         records = self.client.list_pending_usage(limit=1000).records

@@ -1,10 +1,8 @@
-import contextlib
 import os
 import subprocess
 
 from daemon.cli.dev_config import read_env_file
 from tests.harness.installs import Account
-from tests.harness.waiting import wait_for
 
 
 class Dev:
@@ -25,10 +23,9 @@ class Dev:
         return self
 
     def __exit__(self, *_):
-        with contextlib.ExitStack() as stack:
-            stack.callback(self.process.communicate, timeout=40)
-            stack.callback(self.process.terminate)
-            wait_for(lambda: not list(self.folder.glob("state/sandboxes/*/*")), "the reaper")
+        self.process.terminate()
+        self.process.communicate(timeout=40)
+        assert list(self.folder.glob("state/sandboxes/*/*")) == []
 
     def start_job(self, *arguments, **options):
         options = {"stdout": subprocess.PIPE, "stderr": subprocess.PIPE} | options

@@ -6,16 +6,19 @@ import apsw
 import pytest
 
 from gateway_client import State, errors
-from gateway_client.contract.admin import PendingUsageRequest
+from gateway_client.contract.admin.usage import PendingUsageRequest, UsageSummaryQuery
 from gateway_client.contract.environments import OutputManifest
 from runtime.backend import Resources
+from supervisor.clock import wall_clock
 from supervisor.states import IllegalTransition
-from supervisor.store import environments, usage
-from supervisor.store.audit import Actor
-from supervisor.store.database import open_database
+from supervisor.store import environments, history, usage
+from supervisor.store.audit import Order
+from supervisor.store.backups import Backups
+from supervisor.store.database import StorageSettings, open_database
 from supervisor.store.rows import EnvironmentRow, Launch, StopOrder
 from tests.harness.clock import EPOCH
 
+ORDER = Order(actor="admin", request_id="r", operation="test", created_at=EPOCH)
 LAUNCH = Launch(resources=Resources(1, 1, 1, 1), variables={"TOKEN": "the user's own"})
 
 
@@ -79,8 +82,7 @@ async def test_only_a_spare_has_no_user(database):
 async def test_unpaid_records_do_not_hide_later_ones(database):
     for number in range(5):
         await finish(database, await add(database, f"env_{number}"))
-    actor = Actor(name="admin", request_id="r")
-    assert await database.transact(usage.mark_settled, [2, 2, 99], actor, EPOCH) == 1
+    assert await database.transact(usage.mark_settled, [2, 2, 99], ORDER) == 1
     first = await pending(database, limit=2)
     second = await pending(database, limit=2, after_id=first.next_after_id)
     assert [each.id for each in first.records + second.records] == [1, 3, 4, 5]
@@ -113,9 +115,46 @@ import os, pathlib, trio
 from supervisor.store.database import open_database
 async def main():
     async with open_database(pathlib.Path({str(tmp_path / "db")!r})) as database:
-        await database.probe()
+        await database.transact(lambda t: t.change("UPDATE exec_instance SET instance_id = 7"))
         os._exit(0)
 trio.run(main)"""
     subprocess.run([sys.executable, "-c", script], check=True)
-    stored = apsw.Connection(str(tmp_path / "db")).execute("SELECT probed_at FROM exec_instance")
-    assert stored.get is not None
+    stored = apsw.Connection(str(tmp_path / "db")).execute("SELECT instance_id FROM exec_instance")
+    assert stored.get == "7"
+
+
+async def test_totals_are_grouped_bounded_and_paged(database):
+    for name, user, seconds in [("a", "ada", 0), ("b", "ada", 61), ("c", "bob", 60)]:
+        times = {"stopped_at": EPOCH + timedelta(seconds=seconds), "max_runtime_seconds": 99}
+        times["created_at"] = EPOCH - timedelta(seconds=2)
+        await finish(database, await add(database, name, user_id=user, **times))
+    await add(database, "d", State.FAILED, started_at=None, finished_at=EPOCH)
+    await finish(database, await add(database, "free", is_free=True))
+
+    async def totals(**fields):
+        found = await database.read(history.summary, UsageSummaryQuery(**fields))
+        return [tuple(dict(each).values()) for each in found.groups], found.next_after_key
+
+    assert await totals(limit=1) == ([("ada", 2, 61, 3, 1, 2)], "ada")
+    assert await totals(after_key="ada") == ([("bob", 1, 60, 1, 0, 2)], None)
+    assert await totals(group_by="day", since="2030-01-02") == (
+        [("2030-01-02", 3, 121, 4, 0, 2)],
+        None,
+    )
+    assert await totals(group_by="plan", to="2030-01-02T01:00+02:00") == (
+        [("", 0, 0, 0, 1, None)],
+        None,
+    )
+
+
+async def test_backups_are_whole_and_only_the_latest_are_kept(database, tmp_path):
+    settings = StorageSettings(dsn=f"sqlite:///{tmp_path}/state.db", backups_kept=2)
+    backups, made = Backups(database, settings, wall_clock), []
+    for number in range(3):
+        await add(database, f"env_{number}")
+        made.append((await backups.make())[0])
+    assert sorted((tmp_path / "backups").iterdir()) == made[1:]
+    assert made[2].stat().st_mode & 0o777 == 0o600
+    async with open_database(made[2]) as restored:
+        assert restored.instance_id == database.instance_id
+        assert await restored.read(environments.count) == 3

@@ -62,4 +62,4 @@ async def test_children_stop_one_by_one_and_the_last_first(autojump_clock):
 
     supervisor = Supervisor(SETTINGS)
     await supervisor.run([child("first", 1), child("last", 5)], stop)
-    assert (stopped, supervisor.restarts) == ([("last", 5), ("first", 6)], {})
+    assert (stopped, supervisor.restarts.total()) == ([("last", 5), ("first", 6)], 0)

@@ -3,7 +3,7 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
-from gateway_client.contract.admin import ROUTES
+from gateway_client.contract.admin.routes import ROUTES
 from gateway_client.contract.tools import TOOLS
 from tests.harness.requests import SOUND_FIELDS, refusal
 

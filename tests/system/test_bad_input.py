@@ -5,10 +5,9 @@ import pytest
 
 from gateway_client.contract.tools import TOOLS
 from tests.harness.daemon import memory_of, reset_peak_memory
-from tests.harness.requests import SOUND_FIELDS, refusal
+from tests.harness.requests import ODD_VALUES, SOUND_FIELDS, refusal
 
 MIB = 2**20
-ODD_VALUES = ["", "\0", "\n", "é" * 70_000, -1, 2**80, 1e300, [[]], [None], {"": {}}, {"a": 1}]
 
 
 @pytest.mark.parametrize("tool", TOOLS, ids=lambda tool: tool.name)

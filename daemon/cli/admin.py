@@ -1,0 +1,86 @@
+"""`admin`: one command for each admin route, with one option for each field of its request."""
+
+import contextlib
+import inspect
+import sys
+from collections.abc import Callable
+from pathlib import Path
+from typing import Annotated, Any, get_args, get_origin
+
+import typer
+from pydantic.fields import FieldInfo
+
+from gateway_client import ExecServiceError, SyncComputeClient, routes
+from gateway_client.client.environ import required, tls_from
+from gateway_client.contract.admin.routes import Route
+
+app = typer.Typer(
+    help="Look at and steer the service that EXECUTION_SERVICE_URL names.",
+    no_args_is_help=True,
+    rich_markup_mode=None,
+)
+
+_AsJson = Annotated[bool, typer.Option("--json", help="Print the service's answer as JSON.")]
+EnvFile = Annotated[
+    Path | None, typer.Option(metavar="FILE", help="Read the service's variables from here.")
+]
+
+
+def _command(route: Route[Any, Any]) -> Callable[..., None]:
+    def command(as_json: bool, env_file: Path | None, **fields: Any) -> None:
+        from daemon.cli.dev_config import client_environ
+        from daemon.cli.tables import print_answer
+        from daemon.config import ConfigError
+
+        try:
+            environ = client_environ(env_file)
+            client = SyncComputeClient(
+                required(environ, "EXECUTION_SERVICE_URL"),
+                hmac_secret="",
+                admin_token=required(environ, "EXECUTION_ADMIN_TOKEN"),
+                retry_seconds=0,
+                verify=tls_from(environ),
+            )
+            with contextlib.closing(client):
+                answer = client.admin(route, **fields)
+        except (ExecServiceError, ConfigError, ValueError) as error:
+            print(f"error: {error}", file=sys.stderr)
+            raise typer.Exit(1) from None
+        if as_json:
+            print(answer.model_dump_json(indent=2))
+        else:
+            print_answer(answer)
+        raise typer.Exit(not getattr(answer, "ok", getattr(answer, "ready", True)))
+
+    parameters = [_parameter(name, field) for name, field in route.request.model_fields.items()]
+    parameters += [_keyword("as_json", _AsJson, False), _keyword("env_file", EnvFile, None)]
+    command.__signature__ = inspect.Signature(parameters)  # type: ignore[attr-defined]
+    command.__annotations__ = {each.name: each.annotation for each in parameters}
+    return command
+
+
+def _parameter(name: str, field: FieldInfo) -> inspect.Parameter:
+    """Values stay text, for the request's model to convert and to complain of."""
+    kind: Any = str
+    if get_origin(field.annotation) is list:
+        is_numbers = int in get_args(get_args(field.annotation)[0])
+        kind = list[int] if is_numbers else list[str]
+    if field.is_required():
+        metavar = "on|off" if field.annotation is bool else None
+        argument = typer.Argument(help=field.description, metavar=metavar)
+        return _keyword(name, Annotated[kind, argument], inspect.Parameter.empty)
+    flag = "--" + (field.alias or name).replace("_", "-")
+    option = typer.Option(flag, help=field.description)
+    if field.annotation is bool:
+        return _keyword(name, Annotated[bool, option], False)
+    return _keyword(name, Annotated[kind | None, option], None)
+
+
+def _keyword(name: str, annotation: object, default: object) -> inspect.Parameter:
+    kind = inspect.Parameter.KEYWORD_ONLY
+    return inspect.Parameter(name, kind, annotation=annotation, default=default)
+
+
+for _route in routes.ROUTES:
+    if _route.needs_token:
+        app.command(_route.name.replace("_", "-"), help=_route.description)(_command(_route))

@@ -1,0 +1,34 @@
+"""The routes through which a Gateway settles, and the totals."""
+
+from gateway_client.contract.admin import usage as models
+from supervisor.store import history, usage
+from supervisor.store.audit import Order
+from supervisor.store.database import Database
+
+
+class UsageRoutes:
+    def __init__(self, database: Database) -> None:
+        self._database = database
+
+    async def pending_usage(
+        self, request: models.PendingUsageRequest, _: Order
+    ) -> models.PendingUsageResponse:
+        return await self._database.read(usage.page, request)
+
+    async def mark_settled(self, request: models.MarkSettledRequest, order: Order) -> models.Marked:
+        updated = await self._database.transact(usage.mark_settled, request.usage_ids, order)
+        return models.Marked(updated=updated)
+
+    async def mark_artifacts_registered(
+        self, request: models.UsageRecordRequest, order: Order
+    ) -> models.Marked:
+        updated = await self._database.transact(usage.mark_artifacts_registered, request, order)
+        return models.Marked(updated=updated)
+
+    async def mark_artifact_registration_failed(
+        self, request: models.RegistrationFailedRequest, order: Order
+    ) -> models.RegistrationFailures:
+        return await self._database.transact(usage.mark_registration_failed, request, order)
+
+    async def usage_summary(self, query: models.UsageSummaryQuery, _: Order) -> models.UsageSummary:
+        return await self._database.read(history.summary, query)

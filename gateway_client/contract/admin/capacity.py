@@ -1,0 +1,108 @@
+"""Backends, resource classes and warm pools."""
+
+from datetime import datetime
+
+from pydantic import Field
+
+from gateway_client.contract.admin.base import AdminRequest, AdminResponse
+from gateway_client.contract.fields import Identifier, ResponseModel
+
+
+class MaintenanceRequest(AdminRequest):
+    enabled: bool
+
+
+class Maintenance(AdminResponse):
+    enabled: bool
+
+
+class ResourceClassDetail(ResponseModel):
+    name: str
+    cpu: float
+    memory_bytes: int
+    processes: int
+    disk_bytes: int
+    gpus: int
+    plans: list[str] | None
+    """Null where it is open to all."""
+    backends: list[str]
+    """The ids of the backends that can run it."""
+
+
+class ResourceClassList(AdminResponse):
+    resource_classes: list[ResourceClassDetail]
+    images: dict[str, str]
+    """The allowed images, by `image_ref`."""
+
+
+class BackendDetail(ResponseModel):
+    backend_id: str
+    backend_type: str
+    enabled: bool
+    healthy: bool
+    drain: bool
+    maintenance: bool
+    active_envs: int
+    warm_envs: int
+    capacity: int
+    gpus: int
+    resource_classes: list[str]
+    error_count: int
+    """Failed calls to its runtime since the daemon started."""
+    last_error: str | None
+    facts: dict[str, str | int]
+    """What is particular to its type, such as free disk space."""
+
+
+class BackendList(AdminResponse):
+    backends: list[BackendDetail]
+
+
+class OneBackend(AdminRequest):
+    backend_id: Identifier
+
+
+class ChangedBackend(AdminResponse, BackendDetail):
+    pass
+
+
+class WarmPoolQuery(AdminRequest):
+    backend_type: Identifier | None = None
+    backend_id: Identifier | None = None
+    resource_class: Identifier | None = None
+    image: Identifier | None = None
+    enabled: bool | None = None
+
+
+class WarmPoolDetail(ResponseModel):
+    pool_key: str
+    backend_type: str
+    backend_id: str
+    resource_class: str
+    image: str
+    image_ref: str
+    min_idle: int
+    max_idle: int
+    current_idle: int
+    current_warming: int
+    enabled: bool
+    generation: int
+    """It rises when the image, the class's limits or the service's version change."""
+    warm_ttl_seconds: float
+    idle_timeout_seconds: float
+    last_created_at: datetime | None
+    last_bound_at: datetime | None
+    last_destroyed_at: datetime | None
+    last_error: str | None
+
+
+class WarmPoolList(AdminResponse):
+    pools: list[WarmPoolDetail]
+
+
+class OneWarmPool(AdminRequest):
+    pool_key: str = Field(min_length=1, max_length=1024)
+
+
+class ChangedWarmPool(AdminResponse, WarmPoolDetail):
+    pass

@@ -1,0 +1,93 @@
+"""Every user's environments, and ending them."""
+
+from datetime import datetime
+
+from pydantic import Field
+
+from gateway_client.contract.admin.base import AdminRequest, AdminResponse, PageSize
+from gateway_client.contract.diagnostics import ResourceUsage, SmokeTestRequest, SmokeTestResponse
+from gateway_client.contract.environments import (
+    DestroyEnvironmentResponse,
+    EnvironmentStatus,
+    OutputPaths,
+    State,
+)
+from gateway_client.contract.fields import Identifier, Moment
+
+
+class EnvironmentQuery(AdminRequest):
+    user_id: Identifier | None = None
+    thread_id: Identifier | None = None
+    state: State | None = None
+    resource_class: Identifier | None = None
+    created_after: Moment | None = None
+    created_before: Moment | None = None
+    limit: PageSize = 100
+    before_id: Identifier | None = None
+    """List only environments older than this one."""
+
+
+class EnvironmentDetail(EnvironmentStatus):
+    backend_id: str
+    resource_ref: str | None
+    image: str
+    artifact_retry_count: int
+    next_retry_at: datetime | None
+    artifacts_lost: bool
+    force_destroy_at: datetime | None
+    error: str | None
+    """Why it failed to start."""
+
+
+class EnvironmentPage(AdminResponse):
+    environments: list[EnvironmentDetail]
+    next_before_id: str | None
+    """The `before_id` of the next page, if there is one."""
+
+
+class OneEnvironment(AdminRequest):
+    environment_id: Identifier
+
+
+class ForceDestroyRequest(OneEnvironment):
+    skip_upload: bool = False
+    """Give up the outputs without trying to store them, as when the store hangs."""
+
+
+class RetryRequest(OneEnvironment):
+    output_paths: OutputPaths = Field(default_factory=list)
+    """Collect only these. Empty means those of the last attempt."""
+    allow_partial: bool = False
+    """Go on without the files that are past a limit or cannot be read."""
+
+
+class Destroyed(AdminResponse, DestroyEnvironmentResponse):
+    pass
+
+
+class MeasuredResources(AdminResponse, ResourceUsage):
+    pass
+
+
+class SmokeTestOrder(AdminRequest, SmokeTestRequest):
+    pass
+
+
+class SmokeTestReport(AdminResponse, SmokeTestResponse):
+    pass
+
+
+class CleanupRequest(AdminRequest):
+    dry_run: bool = False
+    older_than_seconds: float | None = Field(default=None, ge=0, le=10**9)
+    """Stop environments idle for this long. Unset, it is `cleanup.idle_timeout_seconds`."""
+
+
+class CleanupReport(AdminResponse):
+    dry_run: bool
+    idle: list[str]
+    """Environments stopped for being idle. Their outputs are saved as by a destroy."""
+    orphans: list[str]
+    """Sandboxes of this instance that no unfinished environment owns. They are removed."""
+    retried: list[str]
+    """Environments whose failed upload is tried again."""

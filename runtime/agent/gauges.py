@@ -1,0 +1,44 @@
+"""What the sandbox's processes use, read from /proc, which every runtime has."""
+
+from __future__ import annotations
+
+import contextlib
+import os
+import time
+
+from runtime.agent import processes
+from runtime.agent.loop import Loop
+
+_SAMPLE_SECONDS = 0.2
+
+
+async def read(loop: Loop) -> dict[str, object]:
+    started, cpu_before = time.monotonic(), _cpu_seconds(processes.snapshot())
+    await loop.sleep(_SAMPLE_SECONDS)
+    table = processes.snapshot()
+    cpu = _cpu_seconds(table)
+    cores = max(cpu - cpu_before, 0) / (time.monotonic() - started)
+    memory = 0
+    for process in table:
+        memory += _proportional_bytes(process.pid)
+        await loop.breathe()
+    return {
+        "cpu_seconds": round(cpu, 2),
+        "cpu_cores": round(cores, 2),
+        "memory_bytes": memory,
+        "processes": sum(process.threads for process in table),
+    }
+
+
+def _cpu_seconds(table: list[processes.Process]) -> float:
+    own = os.times()
+    ticks = sum(process.cpu_ticks for process in table)
+    return ticks / os.sysconf("SC_CLK_TCK") + own.children_user + own.children_system
+
+
+def _proportional_bytes(pid: int) -> int:
+    """0 for a keeper, which is closed to inspection."""
+    with contextlib.suppress(OSError, ValueError), open(f"/proc/{pid}/smaps_rollup") as rollup:
+        words = rollup.read().split()
+        return int(words[words.index("Pss:") + 1]) * 1024
+    return 0

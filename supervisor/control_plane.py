@@ -1,0 +1,56 @@
+"""Puts the control plane's parts together."""
+
+from dataclasses import dataclass
+
+from supervisor.environments.admission import Admission
+from supervisor.environments.applications import Policy
+from supervisor.environments.cleanup import Cleaner, CleanupSettings
+from supervisor.environments.lifecycle import Services
+from supervisor.environments.manager import ResourceManager
+from supervisor.environments.registry import Registry
+from supervisor.environments.settings import Catalogue
+from supervisor.placement.pool import configured_pools
+from supervisor.placement.settings import Strategy, WarmPoolSettings
+from supervisor.placement.warm_pools import WarmPools
+from supervisor.readiness import ReadinessMonitor
+from supervisor.reaper import Reaper
+from supervisor.tree import Supervisor
+
+
+@dataclass(frozen=True)
+class Rules:
+    catalogue: Catalogue
+    strategy: Strategy
+    max_envs_per_user: int
+    warm_pools: WarmPoolSettings
+    cleanup: CleanupSettings
+
+
+class ControlPlane:
+    def __init__(self, services: Services, rules: Rules, supervisor: Supervisor) -> None:
+        database, fleet, clock = services.database, services.fleet, services.clock
+        self.services = services
+        self.catalogue = rules.catalogue
+        self.supervisor = supervisor
+        self.reaper = Reaper()
+        self.registry = Registry(services, self.reaper, supervisor)
+        pools = configured_pools(rules.warm_pools, rules.catalogue, fleet)
+        self.pools = WarmPools(pools, rules.warm_pools, database, fleet, self.registry, clock)
+        self.readiness = ReadinessMonitor(services, self.pools)
+        self.cleaner = Cleaner(rules.cleanup, services, self.registry, self.reaper)
+        self.manager = ResourceManager(
+            database,
+            Policy(rules.catalogue, services.limits, services.storage),
+            Admission(fleet, self.pools.by_key, rules.strategy, rules.max_envs_per_user),
+            self.registry,
+            self.readiness,
+            clock,
+        )
+
+    async def recover(self) -> None:
+        """Take up what the last daemon left, before any request is served."""
+        await self.services.fleet.load()
+        await self.pools.load()
+        await self.registry.recover()
+        await self.readiness.refresh()
+        await self.pools.tend()

@@ -1,0 +1,117 @@
+"""Checks a request for an environment, as far as that needs no database."""
+
+import hashlib
+from collections.abc import Mapping
+from dataclasses import dataclass
+from datetime import datetime
+from typing import Any
+
+from gateway_client.contract import errors
+from gateway_client.contract.auth import AuthContext
+from gateway_client.contract.environments import CreateEnvironmentRequest
+from gateway_client.contract.signing import canonical_json
+from supervisor.environments.settings import Catalogue, LimitSettings, Need
+from supervisor.environments.sizes import require_at_most, require_small_variables
+from supervisor.objects.settings import ObjectStorageSettings
+from supervisor.store.rows import Launch
+
+
+@dataclass(frozen=True)
+class Policy:
+    catalogue: Catalogue
+    limits: LimitSettings
+    storage: ObjectStorageSettings
+
+
+@dataclass(frozen=True)
+class Application:
+    user_id: str
+    thread_id: str
+    need: Need
+    launch: Launch
+    budget_snapshot: Mapping[str, object] | None
+    max_runtime_seconds: int
+    idempotency_key: str | None
+    fingerprint: str
+    artifact_prefix: str | None
+    service_prefix: str
+    is_free: bool
+
+    def columns(self, environment_id: str, now: datetime) -> dict[str, Any]:
+        """What makes a row this user's."""
+        own_prefix = f"{self.service_prefix}{environment_id}/artifacts/"
+        return {
+            "user_id": self.user_id,
+            "thread_id": self.thread_id,
+            "created_at": now,
+            "last_active_at": now,
+            "max_runtime_seconds": self.max_runtime_seconds,
+            "idempotency_key": self.idempotency_key,
+            "request_fingerprint": self.fingerprint,
+            "artifact_prefix": self.artifact_prefix or own_prefix,
+            "is_free": self.is_free,
+        }
+
+
+def review(
+    policy: Policy, auth: AuthContext, request: CreateEnvironmentRequest, is_free: bool
+) -> Application:
+    need = policy.catalogue.need(request.resource_class, request.image_ref, request.backend_policy)
+    _check_plan(policy, request)
+    _check_scope(auth, request)
+    _check_sizes(policy, request, need.resources.disk_bytes)
+    wanted_runtime = request.max_runtime_seconds or policy.limits.default_runtime_seconds
+    asked = canonical_json([auth.thread_id, request.model_dump(exclude_defaults=True)])
+    launch = Launch(
+        resources=need.resources,
+        inputs=request.input_objects,
+        output_paths=request.default_output_paths,
+        variables=request.env,
+    )
+    return Application(
+        user_id=auth.user_id,
+        thread_id=auth.thread_id,
+        need=need,
+        launch=launch,
+        budget_snapshot=request.budget_snapshot,
+        max_runtime_seconds=min(wanted_runtime, policy.limits.max_runtime_seconds),
+        idempotency_key=request.idempotency_key,
+        fingerprint=hashlib.sha256(asked).hexdigest(),
+        artifact_prefix=request.artifact_prefix,
+        service_prefix=policy.storage.artifact_prefix,
+        is_free=is_free,
+    )
+
+
+def _check_plan(policy: Policy, request: CreateEnvironmentRequest) -> None:
+    plans = policy.catalogue.resource_classes[request.resource_class].plans
+    if plans is not None and (request.budget_snapshot or {}).get("plan") not in plans:
+        raise errors.PlanNotAllowed(
+            f"resource_class: {request.resource_class} needs budget_snapshot.plan to be one of"
+            f" {', '.join(sorted(plans))}"
+        )
+
+
+def _check_scope(auth: AuthContext, request: CreateEnvironmentRequest) -> None:
+    readable = set(auth.object_scope.read)
+    for index, item in enumerate(request.input_objects):
+        if item.object_key not in readable:
+            raise errors.OutsideObjectScope(
+                f"input_objects.{index}.object_key: {item.object_key} is not in object_scope.read"
+            )
+    prefix = request.artifact_prefix
+    if prefix and not prefix.startswith(tuple(auth.object_scope.write_prefixes)):
+        raise errors.OutsideObjectScope(
+            f"artifact_prefix: {prefix} is not in object_scope.write_prefixes"
+        )
+
+
+def _check_sizes(policy: Policy, request: CreateEnvironmentRequest, disk_bytes: int) -> None:
+    limit = policy.limits.max_command_bytes
+    require_small_variables(request.env, limit)
+    require_at_most("budget_snapshot", len(canonical_json(request.budget_snapshot)), limit)
+    for index, item in enumerate(request.input_objects):
+        field = f"input_objects.{index}.size_bytes"
+        require_at_most(field, item.size_bytes, policy.storage.max_input_object_bytes)
+    total = sum(item.size_bytes for item in request.input_objects)
+    require_at_most("input_objects", total, disk_bytes)

@@ -1,0 +1,102 @@
+"""Ends what nobody will come back for, and forgets what is old."""
+
+from datetime import timedelta
+
+import structlog
+import trio
+from pydantic import Field
+
+from gateway_client.contract.admin.environments import CleanupReport
+from gateway_client.contract.environments import State
+from gateway_client.contract.errors import BackendUnavailable
+from runtime.settings import Seconds, Settings
+from supervisor.environments.lifecycle import Services
+from supervisor.environments.registry import Registry
+from supervisor.environments.reporting import CLEANUPS
+from supervisor.reaper import Reaper
+from supervisor.store import history
+
+# Small transactions, so that requests get their turn in between.
+PRUNE_BATCH = 200
+_PATIENCE_SECONDS = 30
+
+log = structlog.get_logger()
+
+
+class CleanupSettings(Settings):
+    idle_timeout_seconds: Seconds = 1800
+    """An environment without a call for this long is stopped. Asking its status is no call."""
+    interval_seconds: Seconds = 30
+    retention_days: float = Field(default=90, gt=0, le=10_000)
+    """A finished environment and its usage record are deleted this long after settlement."""
+    audit_retention_days: float = Field(default=365, gt=0, le=10_000)
+
+
+class Cleaner:
+    def __init__(
+        self, settings: CleanupSettings, services: Services, registry: Registry, reaper: Reaper
+    ) -> None:
+        self.settings = settings
+        self._services = services
+        self._registry = registry
+        self._reaper = reaper
+
+    def stop_idle(self, seconds: float | None = None, *, dry_run: bool = False) -> list[str]:
+        seconds = self.settings.idle_timeout_seconds if seconds is None else seconds
+        cutoff = self._services.clock() - timedelta(seconds=seconds)
+        idle = [each for each in self._registry if each.is_idle_since(cutoff)]
+        for environment in [] if dry_run else idle:
+            environment.stop_as_idle()
+        return sorted(each.stored_row.environment_id for each in idle)
+
+    async def remove_orphans(self, *, dry_run: bool = False) -> list[str]:
+        """A row is registered before its sandbox exists, so a new sandbox is never an orphan."""
+        orphans = []
+        for site in self._services.fleet:
+            try:
+                found = await site.backend.list_sandboxes()
+            except BackendUnavailable:
+                continue
+            for sandbox_id in sorted(found):
+                if self._registry.get(sandbox_id) or self._reaper.knows(sandbox_id):
+                    continue
+                orphans.append(sandbox_id)
+                if not dry_run:
+                    log.info("removing an orphan", operation="cleanup", environment_id=sandbox_id)
+                    CLEANUPS.labels(site.backend.backend_type, "orphan").inc()
+                    self._reaper.add(site.backend, sandbox_id)
+        return orphans
+
+    def retry_uploads(self, *, dry_run: bool = False) -> list[str]:
+        waiting = [each for each in self._registry if each.awaits_store]
+        for environment in [] if dry_run else waiting:
+            environment.retry_upload()
+        return [each.stored_row.environment_id for each in waiting]
+
+    async def prune(self) -> None:
+        now, database = self._services.clock(), self._services.database
+        for prune, days in (
+            (history.prune_environments, self.settings.retention_days),
+            (history.prune_audit_log, self.settings.audit_retention_days),
+        ):
+            cutoff = now - timedelta(days=days)
+            while await database.transact(prune, cutoff, PRUNE_BATCH) == PRUNE_BATCH:
+                pass
+
+    async def on_order(self, idle_seconds: float | None, dry_run: bool) -> CleanupReport:
+        """It waits a while for the stops, so that the caller then finds their usage."""
+        report = CleanupReport(
+            dry_run=dry_run,
+            orphans=await self.remove_orphans(dry_run=dry_run),
+            idle=self.stop_idle(idle_seconds, dry_run=dry_run),
+            retried=self.retry_uploads(dry_run=dry_run),
+        )
+        with trio.move_on_after(0 if dry_run else _PATIENCE_SECONDS):
+            for environment_id in report.idle + report.retried:
+                await self._wait_for_attempt(environment_id)
+        return report
+
+    async def _wait_for_attempt(self, environment_id: str) -> None:
+        if each := self._registry.get(environment_id):
+            outcomes = (State.STOPPED, State.STOPPING_FAILED)
+            await each.until(lambda: each.state in outcomes and not each.is_retry_due)

@@ -1,0 +1,50 @@
+"""The log line and the metrics of each change of state."""
+
+import structlog
+from prometheus_client import Counter, Histogram
+
+from gateway_client.contract.environments import State
+from supervisor import states
+from supervisor.store.rows import EnvironmentRow
+
+SECONDS_BUCKETS = (0.005, 0.01, 0.025, 0.05, 0.1, 0.25, 0.5, 1, 2.5, 5, 10, 30, 120, 600, 3600)
+
+_START_SECONDS = Histogram(
+    "exec_service_environment_start_seconds",
+    "From admission to RUNNING, inputs included.",
+    ["backend_type", "resource_class"],
+    buckets=SECONDS_BUCKETS,
+)
+_BIND_SECONDS = Histogram(
+    "exec_service_warm_pool_bind_seconds",
+    "From claiming a spare to RUNNING.",
+    buckets=SECONDS_BUCKETS,
+)
+_CAUSE = ["backend_type", "reason"]
+_STOPPING_FAILED = Counter("exec_service_stopping_failed", "Failed attempts to stop.", _CAUSE)
+CLEANUPS = Counter("exec_service_cleanup", "Sandboxes ended by the service itself.", _CAUSE)
+
+log = structlog.get_logger()
+
+
+def log_change(_: EnvironmentRow, row: EnvironmentRow) -> None:
+    error = None if row.state == State.STOPPING else row.error or row.artifact_upload_error
+    write = log.info if error is None else log.warning if row.next_retry_at else log.error
+    fields = row.log_fields()
+    if row.state == State.STOPPING_FAILED:
+        fields |= row.model_dump(mode="json", include={"artifact_retry_count", "next_retry_at"})
+    write("state changed", operation="transition", status=row.state, error=error, **fields)
+
+
+def count_change(before: EnvironmentRow, row: EnvironmentRow) -> None:
+    if row.state == State.RUNNING and row.started_at:
+        seconds = (row.started_at - row.created_at).total_seconds()
+        _START_SECONDS.labels(row.backend_type, row.resource_class).observe(seconds)
+        if before.state == State.WARM_BINDING:
+            _BIND_SECONDS.observe(seconds)
+    elif row.state == State.STOPPING_FAILED:
+        _STOPPING_FAILED.labels(row.backend_type, row.stop_failure).inc()
+    elif row.state in states.FINISHED and before.state in states.SPARE:
+        CLEANUPS.labels(row.backend_type, "spare").inc()
+    elif row.state == State.STOPPED and row.stop_reason != "destroyed":
+        CLEANUPS.labels(row.backend_type, row.stop_reason).inc()

@@ -1,0 +1,55 @@
+"""The phases of a spare: an empty sandbox that waits for its first and only user.
+
+Admission and pool upkeep change a spare's row too, so here every change may find itself too late.
+"""
+
+from gateway_client.contract.environments import State
+from gateway_client.contract.errors import BackendUnavailable, ExecServiceError
+from runtime import operations
+from runtime.backend import SandboxGone
+from runtime.sandbox import Sandbox
+from supervisor import states
+from supervisor.clock import Clock
+from supervisor.environments.environment import Environment
+from supervisor.parallel import unless
+from supervisor.store import environments
+from supervisor.store.database import Database
+
+
+class SpareUnfit(BackendUnavailable):
+    """The request that claimed it can still be served by a cold start."""
+
+
+async def stand_by(
+    environment: Environment, sandbox: Sandbox, database: Database, clock: Clock
+) -> None:
+    """Return when the spare has been claimed, or has ended."""
+    environment_id = sandbox.spec.sandbox_id
+    fault: str | None = "its sandbox died"
+    try:
+        if environment.state != State.WARMING:
+            await sandbox.attach()
+        elif environment.may_start:
+            environment.may_start = False
+            await sandbox.start()
+            environment.update(await database.transact(environments.make_ready, environment.row))
+        else:
+            environment.update(
+                await database.transact(environments.retire, environment_id, clock())
+            )
+            return
+        async with unless((await sandbox.connect()).closed.wait):
+            await environment.until(lambda: environment.state not in states.SPARE)
+            return
+    except (ExecServiceError, SandboxGone) as error:
+        fault = str(error)
+    environment.update(await database.transact(environments.retire, environment_id, clock(), fault))
+
+
+async def require_pristine(sandbox: Sandbox) -> None:
+    try:
+        found, _ = await sandbox.ask(operations.INSPECT, {}, patience=5)
+    except ExecServiceError as error:
+        raise SpareUnfit(f"the spare did not answer: {error}") from None
+    if not found.is_pristine:
+        raise SpareUnfit("the spare was not empty")

@@ -1,0 +1,58 @@
+"""Counts the operations and bytes of any object store."""
+
+import contextlib
+from collections.abc import Callable, Iterator
+
+from prometheus_client import Counter
+
+from gateway_client.contract.errors import ObjectStorageUnavailable
+from supervisor.objects.store import ObjectStore, Sink, Source
+
+_OPERATIONS = Counter(
+    "exec_service_object_storage_operations", "Calls to the store.", ["operation", "status"]
+)
+_BYTES = Counter(
+    "exec_service_object_storage_bytes", "Bytes to and from the store.", ["direction", "status"]
+)
+
+
+class MeteredStore:
+    def __init__(self, store: ObjectStore) -> None:
+        self._store = store
+
+    async def download(self, key: str, sink: Sink) -> None:
+        async def counting_sink(chunk: bytes) -> None:
+            count(len(chunk))
+            await sink(chunk)
+
+        with _metered("download") as count:
+            await self._store.download(key, counting_sink)
+
+    async def upload(self, key: str, size: int, source: Source) -> None:
+        async def counting_source(wanted: int) -> bytes:
+            count(wanted)
+            return await source(wanted)
+
+        with _metered("upload") as count:
+            await self._store.upload(key, size, counting_source)
+
+    async def delete(self, key: str) -> None:
+        with _metered("delete"):
+            await self._store.delete(key)
+
+
+@contextlib.contextmanager
+def _metered(operation: str) -> Iterator[Callable[[int], None]]:
+    """`error` is the store's own fault, and `aborted` any other end."""
+    sizes: list[int] = []
+    status = "aborted"
+    try:
+        yield sizes.append
+        status = "success"
+    except ObjectStorageUnavailable:
+        status = "error"
+        raise
+    finally:
+        _OPERATIONS.labels(operation, status).inc()
+        if sizes:
+            _BYTES.labels(operation, status).inc(sum(sizes))

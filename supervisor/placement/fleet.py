@@ -1,0 +1,79 @@
+"""The backends, with what the operator and the health checks say of each."""
+
+from collections.abc import Awaitable, Callable, Iterator, Sequence
+from dataclasses import dataclass, field
+
+from gateway_client.contract.errors import NotFound
+from runtime.backend import Backend, Limit
+from supervisor.environments.settings import Need
+from supervisor.store import backends
+from supervisor.store.audit import Order
+from supervisor.store.database import Database
+
+
+@dataclass(eq=False)
+class Site:
+    """One backend, as a place for environments."""
+
+    backend: Backend
+    trial: Callable[[], Awaitable[frozenset[Limit]]]
+    """Tries the limits in a real sandbox, and raises if they will not do."""
+    capacity: int
+    gpus: tuple[str, ...] = ()
+    priority: int = 0
+    cost_per_cpu_hour: float = 0
+    enforced_limits: frozenset[Limit] | None = None
+    is_drained: bool = False
+    fault: str | None = None
+    """Why its latest health check failed."""
+    facts: dict[str, str | int] = field(default_factory=dict)
+
+    @property
+    def backend_id(self) -> str:
+        return self.backend.backend_id
+
+    @property
+    def obstacle(self) -> str | None:
+        """Why it takes no new environment now."""
+        return "draining" if self.is_drained else self.fault
+
+    async def check(self) -> None:
+        self.facts = await self.backend.check()
+        if self.enforced_limits is None:
+            self.enforced_limits = await self.trial()
+
+    def can_run(self, need: Need) -> bool:
+        return self.backend.backend_type in need.backend_types and need.gpus <= len(self.gpus)
+
+
+class Fleet:
+    """A flag here is set with no wait after its commit, so every later transaction sees it."""
+
+    def __init__(self, database: Database, sites: Sequence[Site]) -> None:
+        self._database = database
+        self._sites = {site.backend_id: site for site in sites}
+        self.in_maintenance = False
+
+    def __iter__(self) -> Iterator[Site]:
+        return iter(self._sites.values())
+
+    def __getitem__(self, backend_id: str) -> Site:
+        if backend_id not in self._sites:
+            raise NotFound(f"backend_id: must be one of {', '.join(self._sites)}")
+        return self._sites[backend_id]
+
+    async def load(self) -> None:
+        """Drains and maintenance outlast a restart."""
+        for site in self:
+            site.is_drained, in_maintenance = await self._database.transact(
+                backends.register, site.backend, site.capacity
+            )
+            self.in_maintenance |= in_maintenance
+
+    async def set_drained(self, site: Site, is_drained: bool, order: Order) -> None:
+        await self._database.transact(backends.set_drained, site.backend_id, is_drained, order)
+        site.is_drained = is_drained
+
+    async def set_maintenance(self, enabled: bool, order: Order) -> None:
+        await self._database.transact(backends.set_maintenance, enabled, order)
+        self.in_maintenance = enabled

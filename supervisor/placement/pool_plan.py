@@ -1,0 +1,104 @@
+"""Decides which spares to remove and which to start. It does no I/O."""
+
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from datetime import datetime
+
+from gateway_client.contract.environments import State
+from supervisor.placement.pool import Pool
+from supervisor.placement.scheduler import free_gpus, has_room
+from supervisor.placement.settings import WarmPoolSettings
+from supervisor.store.rows import EnvironmentRow, Occupant, new_environment_id
+
+# The runtime's other slots, and most of the CPU, stay free for users' own starts.
+_WARMING_AT_ONCE = 2
+
+
+@dataclass
+class Plan:
+    retire: list[Occupant] = field(default_factory=list)
+    start: list[tuple[Pool, EnvironmentRow]] = field(default_factory=list)
+    shortages: dict[Pool, str] = field(default_factory=dict)
+
+
+def plan(
+    open_pools: Sequence[Pool],
+    occupants: Sequence[Occupant],
+    settings: WarmPoolSettings,
+    now: datetime,
+) -> Plan:
+    """Pools take places in turn, so under a shared limit each gets one before any gets two."""
+    result = Plan()
+    held = [each for each in occupants if each.user_id]
+    usable = {pool: _usable_spares(pool, occupants, now) for pool in open_pools}
+    warming = sum(each.state == State.WARMING for each in occupants)
+    turns = [
+        (place, pool)
+        for pool, spares in usable.items()
+        for place in range(min(max(pool.min_idle, len(spares)), pool.site.capacity + 1))
+    ]
+    # A place beyond a pool's minimum comes after every other pool's minimum.
+    for place, pool in sorted(turns, key=lambda turn: (turn[0] >= turn[1].min_idle, turn[0])):
+        here = [each for each in held if each.backend_id == pool.site.backend_id]
+        if limit := _limit_reached(pool, here, held, settings):
+            if place < pool.min_idle:
+                result.shortages[pool] = limit
+        elif place < len(usable[pool]):
+            held.append(usable[pool][place])
+        elif warming < _WARMING_AT_ONCE and _may_start(pool, now):
+            kept = [spare for spares in usable.values() for spare in spares]
+            gpus = free_gpus(pool.site, here + kept)[: pool.need.gpus]
+            if len(gpus) == pool.need.gpus:
+                row = _spare_row(pool, gpus, now)
+                result.start.append((pool, row))
+                held.append(Occupant.model_validate(dict(row)))
+                warming += 1
+    staying = {each.environment_id for each in held}
+    result.retire = [each for each in occupants if each.environment_id not in staying]
+    return result
+
+
+def _usable_spares(pool: Pool, occupants: Sequence[Occupant], now: datetime) -> list[Occupant]:
+    """The ready ones first, and of those the youngest."""
+    own = [each for each in occupants if each.warm_pool_key == pool.key and not each.user_id]
+    fresh = [spare for spare in own if not pool.is_outdated(spare, now)]
+    fresh.sort(key=lambda spare: (spare.state == State.WARM_IDLE, spare.created_at), reverse=True)
+    return [
+        spare
+        for place, spare in enumerate(fresh[: pool.max_idle])
+        if place < pool.min_idle or now - spare.created_at < pool.idle_timeout
+    ]
+
+
+def _limit_reached(
+    pool: Pool, here: Sequence[Occupant], held: Sequence[Occupant], settings: WarmPoolSettings
+) -> str | None:
+    share = math.ceil(round(pool.site.capacity * settings.warm_pool_reserved_capacity_ratio, 6))
+    if sum(not each.user_id for each in held) >= settings.max_warm_envs_global:
+        return "warm_pools.max_warm_envs_global is reached"
+    if sum(not each.user_id for each in here) >= share:
+        return "warm_pools.warm_pool_reserved_capacity_ratio is reached"
+    return None if has_room(pool.site, here, pool.need) else "the backend is full"
+
+
+def _may_start(pool: Pool, now: datetime) -> bool:
+    is_paused = pool.paused_until is not None and now < pool.paused_until
+    return pool.is_generation_current and not pool.site.fault and not is_paused
+
+
+def _spare_row(pool: Pool, gpus: tuple[str, ...], now: datetime) -> EnvironmentRow:
+    return EnvironmentRow(
+        environment_id=new_environment_id(now),
+        state=State.WARMING,
+        backend_type=pool.site.backend.backend_type,
+        backend_id=pool.site.backend_id,
+        resource_class=pool.need.class_name,
+        image=pool.need.image,
+        gpus=gpus,
+        created_at=now,
+        last_active_at=now,
+        warm_pool_key=pool.key,
+        warm_created_at=now,
+        warm_generation=pool.generation,
+    )

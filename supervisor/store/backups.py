@@ -1,0 +1,58 @@
+"""Copies of the database, made while it is in use."""
+
+from datetime import UTC, datetime
+from pathlib import Path
+
+import trio
+
+from gateway_client.contract.errors import ComputeUnavailable, DatabaseUnavailable
+from supervisor.clock import Clock
+from supervisor.disk import flush
+from supervisor.store.database import Database, StorageSettings
+
+
+class Backups:
+    def __init__(self, database: Database, settings: StorageSettings, clock: Clock) -> None:
+        self._database = database
+        self._folder = settings.backup_directory or settings.path.parent / "backups"
+        self._stem = settings.path.stem
+        self._kept = settings.backups_kept
+        self._clock = clock
+        self._one_at_a_time = trio.Lock()
+
+    @property
+    def latest_at(self) -> datetime | None:
+        times = [datetime.fromtimestamp(path.stat().st_mtime, UTC) for path in self._existing()]
+        return max(times, default=None)
+
+    async def make(self) -> tuple[Path, int]:
+        """Return its path and size. A backup has its name only once it is whole and on disk."""
+        async with self._one_at_a_time:
+            target = self._folder / f"{self._stem}-{self._clock():%Y%m%dT%H%M%S.%f}Z.db"
+            try:
+                return target, await trio.to_thread.run_sync(self._write, target)
+            except (OSError, DatabaseUnavailable) as error:
+                raise ComputeUnavailable(
+                    f"no backup could be made in storage.backup_directory: {error}"
+                ) from error
+
+    def _write(self, target: Path) -> int:
+        self._folder.mkdir(mode=0o700, parents=True, exist_ok=True)
+        draft = self._folder / f".{self._stem}.draft"
+        draft.unlink(missing_ok=True)
+        try:
+            draft.touch(mode=0o600)
+            self._database.copy_to(draft)
+            flush(draft)
+            draft.replace(target)
+        finally:
+            draft.unlink(missing_ok=True)
+        flush(self._folder)
+        others = [path for path in self._existing() if path != target]
+        for old in others[: max(len(others) + 1 - self._kept, 0)]:
+            old.unlink()
+        return target.stat().st_size
+
+    def _existing(self) -> list[Path]:
+        found = self._folder.glob(f"*-{'[0-9]' * 8}T*Z.db")
+        return sorted(path for path in found if path.name.rpartition("-")[0] == self._stem)

@@ -1,0 +1,66 @@
+"""What is finished: its totals, and its deletion once it is old."""
+
+from datetime import datetime
+
+from gateway_client.contract.admin.usage import UsageSummary, UsageSummaryQuery, UsageTotals
+from supervisor.store.database import Transaction, where
+
+_GROUPS = {
+    "user": "e.user_id",
+    "thread": "e.thread_id",
+    "plan": "coalesce(e.budget_snapshot ->> 'plan', '')",
+    "resource_class": "e.resource_class",
+    "day": "substr(e.finished_at, 1, 10)",
+}
+
+
+def summary(transaction: Transaction, query: UsageSummaryQuery) -> UsageSummary:
+    key = _GROUPS[query.group_by]
+    clause, values = where(
+        {
+            "e.finished_at >= ?": query.since,
+            "e.finished_at < ?": query.until,
+            f"{key} > ?": query.after_key,
+        }
+    )
+    rows = transaction.rows(
+        f"""
+        SELECT {key} AS key, count(u.id) AS runs, total(u.runtime_seconds) AS runtime_seconds,
+            total(max(1, ceil(u.runtime_seconds / 60))) AS billed_minutes,
+            count(*) FILTER (WHERE u.id IS NULL OR u.usage_estimated OR u.artifacts_lost)
+                AS failures,
+            avg(unixepoch(e.started_at, 'subsec') - unixepoch(e.created_at, 'subsec'))
+                AS average_create_seconds
+        FROM exec_environments e LEFT JOIN exec_pending_usage u USING (environment_id)
+        WHERE e.finished_at IS NOT NULL AND e.user_id IS NOT NULL AND NOT e.is_free AND {clause}
+        GROUP BY 1 ORDER BY 1 LIMIT ?
+        """,
+        *(*values, query.limit + 1),
+    )
+    groups = [UsageTotals.model_validate(row) for row in rows[: query.limit]]
+    following = groups[-1].key if len(rows) > len(groups) else None
+    return UsageSummary(group_by=query.group_by, groups=groups, next_after_key=following)
+
+
+def prune_environments(transaction: Transaction, cutoff: datetime, limit: int) -> int:
+    """An environment goes together with its usage record, and only once that is long settled."""
+    old = transaction.rows(
+        "SELECT environment_id FROM exec_environments e"
+        " LEFT JOIN exec_pending_usage u USING (environment_id)"
+        " WHERE e.finished_at < ?1 AND (u.id IS NULL OR u.settled AND u.settled_at < ?1) LIMIT ?2",
+        *(cutoff, limit),
+    )
+    for table in ("exec_pending_usage", "exec_environments"):
+        transaction.change(
+            f"DELETE FROM {table} WHERE environment_id IN (SELECT value FROM json_each(?))",
+            [row["environment_id"] for row in old],
+        )
+    return len(old)
+
+
+def prune_audit_log(transaction: Transaction, cutoff: datetime, limit: int) -> int:
+    return transaction.change(
+        "DELETE FROM exec_admin_audit_log WHERE id IN"
+        " (SELECT id FROM exec_admin_audit_log WHERE created_at < ? LIMIT ?)",
+        *(cutoff, limit),
+    )

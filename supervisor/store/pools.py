@@ -1,0 +1,47 @@
+"""The statements on `exec_warm_pools`."""
+
+from collections.abc import Mapping
+
+from supervisor.store import audit
+from supervisor.store.audit import Order
+from supervisor.store.database import NOW, Transaction
+
+
+def register(transaction: Transaction, columns: Mapping[str, object]) -> tuple[bool, int]:
+    """Store a pool as configured, and return whether it is enabled and its generation."""
+    [found] = transaction.rows(
+        f"INSERT INTO exec_warm_pools ({', '.join(columns)}, created_at, updated_at)"
+        f" VALUES ({'?, ' * len(columns)}{NOW}, {NOW}) ON CONFLICT DO UPDATE SET"
+        f" {', '.join(f'{name} = excluded.{name}' for name in (*columns, 'updated_at'))}"
+        " RETURNING enabled, generation",
+        *columns.values(),
+    )
+    return bool(found["enabled"]), found["generation"]
+
+
+def generation_of(transaction: Transaction, key: str, fingerprint: str) -> int:
+    """The generation rises whenever the fingerprint is another than the last."""
+    transaction.change(
+        "UPDATE exec_warm_pools SET generation = generation + 1, fingerprint = ?2,"
+        f" updated_at = {NOW} WHERE pool_key = ?1 AND fingerprint IS NOT ?2",
+        *(key, fingerprint),
+    )
+    [found] = transaction.rows("SELECT generation FROM exec_warm_pools WHERE pool_key = ?", key)
+    return int(found["generation"])
+
+
+def set_enabled(transaction: Transaction, key: str, enabled: bool, order: Order) -> None:
+    transaction.change(
+        f"UPDATE exec_warm_pools SET enabled = ?, updated_at = {NOW} WHERE pool_key = ?",
+        *(enabled, key),
+    )
+    audit.record(transaction, order)
+
+
+def save_counts(transaction: Transaction) -> None:
+    """For those who read the table. The service itself counts the spares' own rows."""
+    count = "(SELECT count(*) FROM exec_environments WHERE state = ? AND warm_pool_key = pool_key)"
+    transaction.change(
+        f"UPDATE exec_warm_pools SET current_idle = {count}, current_warming = {count}",
+        *("WARM_IDLE", "WARMING"),
+    )

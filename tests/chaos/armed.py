@@ -1,0 +1,72 @@
+"""`exec-service`, except that it kills itself at the step that the file `armed` names."""
+
+import functools
+import os
+import signal
+from pathlib import Path
+
+from daemon.cli import app
+from runtime.local.backend import LocalBackend
+from runtime.local.podman import PodmanEngine
+from runtime.sandbox import Sandbox
+from supervisor.environments import lifecycle
+from supervisor.environments.collection import Collection
+from supervisor.environments.environment import Environment
+from supervisor.environments.registry import Registry
+from supervisor.store import environments, usage
+
+
+def _is_now(state):
+    return lambda _, row: row.state == state
+
+
+# Each step: a function, whether to die before or after it, and on which of its calls.
+STEPS = {
+    "cold row stored": (Registry, "add", "before", _is_now("CREATING")),
+    "spare claimed": (Registry, "reassign", "before", _is_now("WARM_BINDING")),
+    "folder made": (PodmanEngine, "launch", "before", None),
+    "container started": (PodmanEngine, "launch", "after", None),
+    "agent attached": (Sandbox, "start", "after", None),
+    "inputs placed": (lifecycle, "place_inputs", "after", None),
+    "RUNNING stored": (Environment, "update", "before", _is_now("RUNNING")),
+    "STOPPING stored": (Environment, "update", "before", _is_now("STOPPING")),
+    "user code halted": (Sandbox, "halt", "after", None),
+    "one artifact stored": (Collection, "_upload", "after", None),
+    "all artifacts stored": (environments, "finish", "before", None),
+    "usage not committed": (usage, "record", "after", None),
+    "STOPPED stored": (Environment, "update", "before", lambda _, row: row.state == "STOPPED"),
+    "container removed": (PodmanEngine, "discard", "after", None),
+    "sandbox removed": (LocalBackend, "remove", "after", None),
+}
+
+
+def _arm(step, owner, name, when, applies):
+    original, armed = getattr(owner, name), Path("armed")
+
+    def die_if_due(moment, arguments):
+        is_due = moment == when and (applies is None or applies(*arguments))
+        if is_due and armed.exists() and armed.read_text() == step:
+            armed.unlink()
+            os.kill(os.getpid(), signal.SIGKILL)
+
+    async def finish(awaitable, arguments):
+        result = await awaitable
+        die_if_due("after", arguments)
+        return result
+
+    @functools.wraps(original)
+    def wrapper(*arguments):
+        die_if_due("before", arguments)
+        result = original(*arguments)
+        if hasattr(result, "__await__"):
+            return finish(result, arguments)
+        die_if_due("after", arguments)
+        return result
+
+    setattr(owner, name, wrapper)
+
+
+if __name__ == "__main__":
+    for step, place in STEPS.items():
+        _arm(step, *place)
+    app()

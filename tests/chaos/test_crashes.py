@@ -1,0 +1,159 @@
+import contextlib
+import os
+import random
+import shutil
+import signal
+import sys
+import time
+from collections import Counter
+from concurrent.futures import ThreadPoolExecutor
+
+import pytest
+
+from gateway_client import State, routes
+from tests.chaos.armed import STEPS
+from tests.chaos.workload import User
+from tests.harness.daemon import Daemon
+from tests.harness.installs import CHECKOUT
+from tests.harness.minio import Minio
+from tests.harness.waiting import wait_for
+
+
+class Chaos:
+    def __init__(self, service, minio, users, seed):
+        self.service, self.minio, self.users = service, minio, users
+        self.random = random.Random(seed)
+        self.done = Counter()
+
+    def kill_at(self, step):
+        """With no step, at a random moment."""
+        time.sleep(self.random.uniform(0.2, 1.5))
+        if step:
+            (self.service.folder / "armed").write_text(step)
+        else:
+            self.service.process.kill()
+        assert self.service.process.wait(120) == -signal.SIGKILL, self.service.log_text()[-3000:]
+        self.done["kills"] += 1
+
+    def lose_a_sandbox(self, with_files):
+        """While the daemon is down."""
+        running = [user.jobs[-1] for user in self.users if user.jobs and not user.jobs[-1].ended]
+        for job in running[:1]:
+            job.was_killed = True
+            job.was_removed |= with_files
+            environment_id = job.environment.environment_id
+            with contextlib.suppress(OSError, TypeError):
+                self.service.kill_agent(environment_id)
+            if with_files and (folder := self.service.sandbox_folder(environment_id)):
+                shutil.rmtree(folder)
+            self.done["workspaces removed" if with_files else "sandboxes killed"] += 1
+
+    def run(self, kills, still_working):
+        steps = [*STEPS, *[None] * (len(STEPS) // 3)]
+        self.random.shuffle(steps)
+        for number in range(kills):
+            self.kill_at(steps[number % len(steps)])
+            if number % 4 == 1:
+                self.lose_a_sandbox(with_files=number % 8 == 1)
+            self.service.start()
+            if number % 5 == 2:
+                time.sleep(self.random.uniform(0, 1))
+                self.minio.stop()
+                time.sleep(self.random.uniform(0.5, 3))
+                if number % 10 == 2:
+                    self.service.restart()
+                    self.done["kills without a store"] += 1
+                self.minio.start()
+                self.done["store outages"] += 1
+            still_working()
+
+
+def every(service, route, listed, cursor):
+    position = {}
+    while True:
+        page = service.client.admin(route, limit=1000, **position)
+        yield from getattr(page, listed)
+        position = {cursor: getattr(page, f"next_{cursor}")}
+        if position[cursor] is None:
+            return
+
+
+def descriptors(pid):
+    """Without sockets to HTTP peers, which pools open and close as they like."""
+    peers = {f"socket:[{line.split()[9]}]" for line in open(f"/proc/{pid}/net/tcp")}  # noqa: SIM115
+    found = []
+    for name in os.listdir(f"/proc/{pid}/fd"):
+        with contextlib.suppress(FileNotFoundError):
+            found.append(os.readlink(f"/proc/{pid}/fd/{name}"))
+    return len([each for each in found if each not in peers and "exec_service.db" not in each])
+
+
+def check_job(job, record, minio):
+    ended = job.ended
+    assert (record.runtime_seconds, record.artifacts) == (
+        ended.usage.runtime_seconds,
+        ended.artifacts,
+    )
+    assert job.was_killed or not record.usage_estimated
+    if ended.artifacts_lost:
+        assert job.was_removed
+        return
+    stored = minio.contents(ended)
+    assert job.written.items() <= stored.items()
+    assert ended.deleted_paths == []
+    lines = stored.get("/workspace/tally", b"").decode().split()
+    assert len(lines) == len(set(lines))
+    assert lines[: len(job.acknowledged)] == job.acknowledged
+    assert job.was_killed or record.command_count == len(lines) == len(job.acknowledged)
+
+
+@pytest.mark.timeout(0)
+def test_crashes_lose_no_result_and_bill_once(tmp_path, kills, seed):
+    with Minio(tmp_path) as minio:
+        service = Daemon("podman", minio.settings() | {"cleanup.interval_seconds": 2})
+        service.program = [sys.executable, "-m", "tests.chaos.armed"]
+        service.variables["PYTHONPATH"] = str(CHECKOUT)
+        inputs = [minio.put("/workspace/input", b"x" * 10**5)]
+        users = [User(name, seed, service, inputs) for name in ("ada", "bob", "cy")]
+        with service, ThreadPoolExecutor() as pool:
+            wait_for(service.spares, "a spare")
+            at_rest = descriptors(service.process.pid)
+            working = [pool.submit(user.work) for user in users]
+            chaos = Chaos(service, minio, users, seed)
+            try:
+                chaos.run(kills, lambda: [each.result() for each in working if each.done()])
+                # The last daemon does some whole jobs, so that a leak of its own would show.
+                goal = sum(len(user.jobs) for user in users) + 9
+                wait_for(lambda: sum(len(user.jobs) for user in users) >= goal, "more jobs", 120)
+            finally:
+                for user in users:
+                    user.stop.set()
+            for each in working:
+                each.result()
+
+            jobs = {job.environment.environment_id: job for user in users for job in user.jobs}
+            records = list(every(service, routes.PENDING_USAGE, "records", "after_id"))
+            assert sorted(record.environment_id for record in records) == sorted(jobs)
+            for record in records:
+                check_job(jobs[record.environment_id], record, minio)
+            rows = list(every(service, routes.ENVIRONMENTS, "environments", "before_id"))
+            others = [row for row in rows if row.user_id and row.environment_id not in jobs]
+            assert {row.state for row in others} <= {State.FAILED}
+
+            def only_a_spare_is_left():
+                spares = service.spares()
+                folders = {folder.name for folder in service.sandbox_folders()}
+                containers = {name.removeprefix("exec-") for name in service.containers()}
+                return len(spares) == 1 and spares == folders == containers
+
+            wait_for(only_a_spare_is_left, "containers and folders to go", 60)
+            wait_for(lambda: descriptors(service.process.pid) <= at_rest, "descriptors to close")
+            assert "Traceback" not in service.log_text()
+
+    print(
+        f"\nseed {seed}: {dict(chaos.done)}; {len(jobs)} jobs, {len(others)} failed starts,",
+        f"{sum(len(job.written) for job in jobs.values())} writes,",
+        f"{sum(len(job.acknowledged) for job in jobs.values())} commands,",
+        f"{sum(user.retries for user in users)} retries,",
+        f"{sum(job.ended.artifacts_lost for job in jobs.values())} reported losses",
+    )

@@ -1,0 +1,78 @@
+"""Users who work, retry as a Gateway should, and remember what the service acknowledged."""
+
+import random
+import threading
+import time
+from dataclasses import dataclass, field
+
+from gateway_client import Environment, SyncComputeClient, errors
+
+_PATIENCE_SECONDS = 240
+
+
+@dataclass
+class Job:
+    environment: Environment
+    written: dict = field(default_factory=dict)
+    acknowledged: list = field(default_factory=list)
+    """The commands that were answered, each of which adds its line to `tally`."""
+    ended: object = None
+    was_removed: bool = False
+    """By the test, so its loss is allowed."""
+    was_killed: bool = False
+
+
+class User:
+    def __init__(self, name, seed, service, inputs):
+        self.name, self._inputs = name, inputs
+        self._random = random.Random(f"{seed} {name}")
+        self._client = SyncComputeClient(service.url, service.secret, retry_seconds=0)
+        self.jobs, self.retries = [], 0
+        self.stop = threading.Event()
+
+    def work(self):
+        with self._client:
+            while not self.stop.is_set():
+                self._do_job()
+
+    def _do_job(self):
+        client, chance = self._client, self._random
+        options = {"user_id": self.name, "thread_id": "t", "input_objects": self._inputs}
+        options["resource_class"] = chance.choice(["small", "small", "medium"])
+        created = self._retry(client.create_environment, idempotency_key=self._key(), **options)
+        self.jobs.append(job := Job(created))
+        try:
+            for _ in range(chance.randint(2, 6)):
+                chance.choice([self._write, self._command])(job)
+        except errors.EnvironmentNotRunning:
+            assert job.was_killed
+        job.ended = self._retry(client.destroy_environment, job.environment)
+
+    def _write(self, job):
+        path = f"/workspace/{self._key()}"
+        content = self._random.randbytes(self._random.choices([10, 10**5, 9 * 2**20], [9, 9, 1])[0])
+        self._retry(self._client.upload_file, job.environment, path, content, idempotency_key=path)
+        job.written[path] = content
+
+    def _command(self, job):
+        key = self._key()
+        command = f"echo {key} >> tally; sleep {self._random.uniform(0, 0.4):.2f}; echo {key}"
+        ran = self._retry(
+            self._client.execute_command, job.environment, command, idempotency_key=key
+        )
+        assert ran.stdout == f"{key}\n" or job.was_killed
+        job.acknowledged.append(key)
+
+    def _key(self):
+        return self._random.randbytes(8).hex()
+
+    def _retry(self, call, *arguments, **options):
+        give_up = time.monotonic() + _PATIENCE_SECONDS
+        while True:
+            try:
+                return call(*arguments, **options)
+            except (errors.ComputeUnavailable, errors.ArtifactUploadFailed):
+                if time.monotonic() > give_up:
+                    raise
+            self.retries += 1
+            time.sleep(0.1)

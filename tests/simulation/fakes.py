@@ -1,0 +1,187 @@
+import contextlib
+import json
+from dataclasses import dataclass, field
+
+import trio
+from trio.testing import memory_stream_pair
+
+from gateway_client import errors
+from runtime.agent import frames
+from runtime.agent.frames import Decoder, Frame
+from runtime.backend import SandboxGone, WorkspaceLost
+from runtime.faults import FaultLog
+from supervisor.store.database import Transaction
+
+START_SECONDS, UPLOAD_SECONDS, REMOVE_SECONDS = 1, 2, 3
+
+
+@dataclass
+class FakeSandbox:
+    spec: object
+    image_version: int
+    files: dict = field(default_factory=dict)
+    life: trio.CancelScope | None = None
+    halted: trio.Event = field(default_factory=trio.Event)
+    is_alive: bool = True
+
+    def die(self):
+        self.is_alive = False
+        if self.life:
+            self.life.cancel()
+
+    async def serve(self, stream):
+        decoder, sending = Decoder(), trio.Lock()
+
+        async def answer(request):
+            result, data = await self._do(request.data, **json.loads(request.json))
+            reply = Frame(frames.RESULT, request.request_id, json.dumps(result).encode(), data)
+            async with sending:
+                with contextlib.suppress(trio.BrokenResourceError):
+                    await stream.send_all(reply.encode())
+
+        async with stream, trio.open_nursery() as nursery:
+            self.life = nursery.cancel_scope
+            while self.is_alive and (received := await stream.receive_some()):
+                decoder.feed(received)
+                for request in iter(decoder.next_frame, None):
+                    nursery.start_soon(answer, request)
+            nursery.cancel_scope.cancel()
+
+    async def _do(self, data, op, **arguments):
+        await trio.sleep(0.01)
+        match op:
+            case "configure":
+                return {"commands_started": 0}, b""
+            case "inspect":
+                return {"is_pristine": not self.files}, b""
+            case "halt":
+                self.halted.set()
+            case "write":
+                self.files[arguments["path"]] = data
+            case "run":
+                with trio.move_on_after(float(arguments["command"])):
+                    await self.halted.wait()
+                flags = ("truncated", "memory_ran_out", "cleared_background", "disk_full")
+                ended = {"exit_code": 0, "ending": None, "stdout_size": 0}
+                return ended | dict.fromkeys(flags, False), b""
+            case "scan":
+                entries = [
+                    {"path": p, "source": p, "size": len(c), "kind": "file", "escaped": False}
+                    for p, c in self.files.items()
+                ]
+                return {"entries": entries, "more": False}, b""
+            case "read_chunk":
+                return {}, self.files[arguments["source"]]
+        return {}, b""
+
+
+class FakeBackend:
+    floor_bytes = 0
+
+    def __init__(self, nursery, backend_id="local", backend_type="local"):
+        self._nursery = nursery
+        self.backend_id, self.backend_type = backend_id, backend_type
+        self.faults = FaultLog(backend_type)
+        self.sandboxes = {}
+        self.image_version = 1
+        self.start_seconds = START_SECONDS
+        self.start_times = []
+        self.refuses_starts = self.is_down = False
+
+    async def check(self):
+        await trio.lowlevel.checkpoint()
+        if self.is_down:
+            raise errors.BackendUnavailable("injected")
+        return {}
+
+    async def fingerprint(self, image):
+        await self.check()
+        return f"{image} {self.image_version}"
+
+    async def start(self, spec):
+        self.start_times.append(trio.current_time())
+        self.sandboxes[spec.sandbox_id] = FakeSandbox(spec, self.image_version)
+        await trio.sleep(self.start_seconds)
+        if self.refuses_starts:
+            raise errors.BackendUnavailable("injected")
+        return spec.sandbox_id
+
+    async def reopen(self, spec):
+        await self.kill(spec.sandbox_id)
+        await trio.sleep(START_SECONDS)
+        if spec.sandbox_id not in self.sandboxes:
+            raise WorkspaceLost
+        self.sandboxes[spec.sandbox_id].is_alive = True
+        return spec.sandbox_id
+
+    async def attach(self, sandbox_id):
+        await trio.lowlevel.checkpoint()
+        sandbox = self.sandboxes.get(sandbox_id)
+        if not sandbox or not sandbox.is_alive:
+            raise SandboxGone("injected")
+        ours, theirs = memory_stream_pair()
+        self._nursery.start_soon(sandbox.serve, theirs)
+        return ours
+
+    async def kill(self, sandbox_id):
+        if sandbox := self.sandboxes.get(sandbox_id):
+            sandbox.die()
+
+    async def remove(self, sandbox_id):
+        await trio.sleep(REMOVE_SECONDS)
+        self.lose(sandbox_id)
+
+    async def list_sandboxes(self):
+        await self.check()
+        return set(self.sandboxes)
+
+    def lose(self, sandbox_id):
+        if sandbox := self.sandboxes.pop(sandbox_id, None):
+            sandbox.die()
+
+
+class FakeStore:
+    def __init__(self):
+        self.objects = {}
+        self.is_down = self.refuses_artifacts = False
+        self.upload_seconds = UPLOAD_SECONDS
+        self.attempt_times = []
+
+    async def download(self, key, sink):
+        await sink(self.objects[key])
+
+    async def upload(self, key, size, source):
+        content = await source(size)
+        if is_artifact := "/artifacts/" in key:
+            self.attempt_times.append(trio.current_time())
+            await trio.sleep(self.upload_seconds)
+        if self.is_down or (is_artifact and self.refuses_artifacts):
+            raise errors.ObjectStorageUnavailable("injected")
+        self.objects[key] = content
+
+    async def delete(self, key):
+        del self.objects[key]
+
+
+class InlineDatabase:
+    """Real SQLite without threads, which a virtual clock would not wait for."""
+
+    def __init__(self, connection):
+        self._connection = connection
+        self._turn = trio.StrictFIFOLock()
+        self.is_down = False
+
+    async def transact(self, work, *args, **kwargs):
+        async with self._turn:
+            if self.is_down:
+                raise errors.DatabaseUnavailable("injected")
+            with self._connection:
+                result = work(Transaction(self._connection), *args, **kwargs)
+            # As from a thread, the commit comes a moment before its caller hears of it.
+            await trio.lowlevel.cancel_shielded_checkpoint()
+            return result
+
+    read = transact
+
+    def rows(self, sql, *values):
+        return Transaction(self._connection).rows(sql, *values)

@@ -1,0 +1,24 @@
+"""The control plane's children in the supervision tree."""
+
+from functools import partial
+
+from supervisor.control_plane import ControlPlane
+from supervisor.tree import Child
+from workers.cleanup import clean_up
+from workers.health import check_health
+from workers.heartbeat import save_activity
+from workers.nonce_gc import collect_nonces
+from workers.pool_upkeep import tend_pools
+
+
+def children_of(plane: ControlPlane) -> list[Child]:
+    """They stop from the bottom up, so the reaper finishes last."""
+    return [
+        Child("reaper", plane.reaper.run),
+        Child("environments", plane.registry.run),
+        Child("heartbeat", partial(save_activity, plane.registry)),
+        Child("health", partial(check_health, plane.readiness, plane.cleaner)),
+        Child("cleanup", partial(clean_up, plane.cleaner)),
+        Child("warm_pools", partial(tend_pools, plane.pools)),
+        Child("nonce_gc", partial(collect_nonces, plane.services.database, plane.services.clock)),
+    ]

@@ -1,0 +1,31 @@
+"""Tends the warm pools at intervals, and soon after anything that changes them."""
+
+import contextlib
+
+import trio
+
+from gateway_client.contract.errors import DatabaseUnavailable
+from supervisor.environments.registry import Registry
+from supervisor.placement.warm_pools import WarmPools
+
+# Whoever claimed a spare gets their first command in before its replacement starts.
+PAUSE_SECONDS = 0.05
+
+
+async def tend_pools(pools: WarmPools) -> None:
+    while True:
+        await pools.wait_for_work()
+        await trio.sleep(PAUSE_SECONDS)
+        with contextlib.suppress(DatabaseUnavailable):
+            await pools.tend()
+
+
+async def empty_pools_at_exit(pools: WarmPools, registry: Registry) -> None:
+    """For `dev`, which may never be started again, and should leave nothing of its own behind."""
+    try:
+        await trio.sleep_forever()
+    finally:
+        with trio.move_on_after(10, shield=True), contextlib.suppress(DatabaseUnavailable):
+            await pools.empty()
+            while any(each.stored_row.user_id is None for each in registry):  # noqa: ASYNC110
+                await trio.sleep(0.01)
