@@ -1,16 +1,16 @@
 """The project's checks. They run in the environment that scripts/test makes."""
 
+from glob import glob
+
 import nox
 
 nox.options.default_venv_backend = "none"
 nox.options.sessions = ["lint", "types", "unit", "integration", "crashes"]
 
 SHELL_SCRIPTS = [
-    ".ci/run",
-    "scripts/build-image",
-    "scripts/demo",
-    "scripts/setup.sh",
-    "scripts/test",
+    *(".ci/run", "scripts/build-image", "scripts/demo", "scripts/test"),
+    *glob("scripts/*.sh"),
+    *glob("deploy/*/*.sh"),
 ]
 
 

@@ -10,13 +10,17 @@ Contender = Callable[[], Awaitable[object]]
 _WARM_UP_ROUNDS = 3
 
 
-async def interleave(contenders: Mapping[str, Contender], rounds: int) -> dict[str, list[float]]:
+async def interleave(
+    contenders: Mapping[str, Contender], rounds: int, before_each: Contender | None = None
+) -> dict[str, list[float]]:
     """Each contender's times, in milliseconds."""
     times: dict[str, list[float]] = {name: [] for name in contenders}
     order, shuffler = list(contenders), random.Random(0)
     for _ in range(_WARM_UP_ROUNDS + rounds):
         shuffler.shuffle(order)
         for name in order:
+            if before_each:
+                await before_each()
             started = time.perf_counter()
             await contenders[name]()
             times[name].append((time.perf_counter() - started) * 1000)

@@ -7,6 +7,9 @@ VENV=$ROOT/.venv
 PATH=$VENV/bin:$PATH:$CACHE/minio/bin:/usr/sbin:/sbin
 export AWS_EC2_METADATA_DISABLED=true
 
+PODMAN=(podman --runtime runc)
+[ -d /run/systemd/system ] || PODMAN+=(--cgroup-manager cgroupfs)
+
 say() { printf '==> %s\n' "$*" >&2; }
 die() { printf 'error: %s\n' "$*" >&2; exit 1; }
 
@@ -34,6 +37,16 @@ install_packages() {
   "${apt[@]}" install -y --no-install-recommends "$@" >/dev/null
 }
 
+install_minio() {
+  local conda
+  ! command -v minio >/dev/null || return 0
+  conda=$(command -v micromamba || command -v mamba || command -v conda) ||
+    die "MinIO is needed: put minio on PATH, or install micromamba so that it can be fetched"
+  say "Installing MinIO from conda-forge into $CACHE/minio"
+  "$conda" create --quiet --yes --prefix "$CACHE/minio" --override-channels --channel conda-forge \
+    minio-server >/dev/null
+}
+
 find_python() {
   local candidate
   for candidate in python3 python3.14 python3.13 python3.12 python3.11; do
@@ -46,6 +59,7 @@ find_python() {
 }
 
 # make_venv PIP_ARGUMENT...: the project, editable, plus these, at the locked versions.
+# shellcheck disable=SC2120
 make_venv() {
   local python stamp
   stamp=$VENV/installed-$({ echo "$ROOT $*"; cat "$ROOT"/{pyproject.toml,requirements-dev.lock}; } |

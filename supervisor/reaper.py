@@ -26,6 +26,9 @@ class Reaper:
         self._pending[sandbox_id] = backend
         self._added.set()
 
+    def backlog(self, backend: Backend) -> int:
+        return sum(each is backend for each in self._pending.values())
+
     def knows(self, sandbox_id: str) -> bool:
         return sandbox_id in self._pending
 

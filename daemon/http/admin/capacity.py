@@ -108,6 +108,7 @@ class CapacityRoutes:
             maintenance=self._fleet.in_maintenance,
             active_envs=len(load.users),
             warm_envs=len(load.spares),
+            removals_pending=self._plane.reaper.backlog(site.backend),
             capacity=site.capacity,
             gpus=len(site.gpus),
             resource_classes=[name for name in classes if self._runs(site, name)],

@@ -39,7 +39,7 @@ class ServiceRoutes:
             if each.sandbox and each.stored_row.user_id
         ]
         return service.Stats(
-            uptime_seconds=round(time.monotonic() - self._started, 1),
+            uptime_seconds=time.monotonic() - self._started,
             maintenance=fleet.in_maintenance,
             environments=Counter(row.state for row in plane.registry.rows()),
             reserved_cpu=sum(each.cpus for each in reserved),

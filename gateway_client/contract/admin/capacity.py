@@ -44,6 +44,8 @@ class BackendDetail(ResponseModel):
     maintenance: bool
     active_envs: int
     warm_envs: int
+    removals_pending: int
+    """Finished sandboxes that are not deleted yet."""
     capacity: int
     gpus: int
     resource_classes: list[str]
