@@ -58,18 +58,25 @@ class Channel:
         if self.closed.is_set():
             raise ChannelClosed
         request_id = next(self._request_ids) % 2**32
-        async with self._sending:
+        await trio.lowlevel.checkpoint_if_cancelled()
+        # Taking a free lock by waiting would put the request behind every other task.
+        try:
+            self._sending.acquire_nowait()
+        except trio.WouldBlock:
+            await self._sending.acquire()
+        try:
             if self.closed.is_set():
                 raise ChannelClosed
             pending = self._pending[request_id] = _Pending()
-            try:
-                await self._stream.send_all(Frame(frames.REQUEST, request_id, json, data).encode())
-            except (trio.BrokenResourceError, trio.ClosedResourceError):
-                self.close()
-            except trio.Cancelled:
-                # Half a frame may have gone out, and nothing can follow that.
-                self.close()
-                raise
+            await self._stream.send_all(Frame(frames.REQUEST, request_id, json, data).encode())
+        except (trio.BrokenResourceError, trio.ClosedResourceError):
+            self.close()
+        except trio.Cancelled:
+            # Half a frame may have gone out, and nothing can follow that.
+            self.close()
+            raise
+        finally:
+            self._sending.release()
         await pending.answered.wait()
         if pending.reply is None:
             raise ChannelClosed

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import errno
 import fcntl
 import os
@@ -79,6 +80,12 @@ class Commands:
     def any_process_alive(self) -> bool:
         spare = [self._spare.pid] if self._spare else []
         return processes.pids() not in ([], spare)
+
+    def prepare(self) -> None:
+        """Start the first command's keeper ahead of it."""
+        if not self.started_count and not self._spare:
+            with contextlib.suppress(OSError):
+                self._spare = Keeper(self._loop, self._children, self.rlimits)
 
     async def run(
         self, job: dict[str, object], stdin: bytes, timeout: float, max_output: int, may_write: bool

@@ -88,6 +88,8 @@ class Agent:
         self._commands.rlimits = {resource.RLIMIT_FSIZE: disk_bytes, resource.RLIMIT_CORE: 0}
         if processes:
             self._commands.rlimits[resource.RLIMIT_NPROC] = processes
+        if not self._is_halted:
+            self._commands.prepare()
         self._loop.cancel(self._deadline)
         if seconds_left is not None:
             self._deadline = self._loop.call_later(

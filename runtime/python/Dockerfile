@@ -20,5 +20,8 @@ ENV PIP_BREAK_SYSTEM_PACKAGES=1 \
 RUN python3 -m pip install --no-cache-dir numpy pandas matplotlib \
     && printf 'backend: Agg\nfont.family: DejaVu Sans, WenQuanYi Micro Hei\n' > /etc/matplotlibrc
 
+# Every program loads the locale at its start. One archive opens faster than a dozen files.
+RUN [ ! -d /usr/lib/locale/C.utf8 ] || localedef --add-to-archive /usr/lib/locale/C.utf8
+
 USER 1000:1000
 WORKDIR /workspace

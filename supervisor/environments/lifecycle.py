@@ -95,7 +95,7 @@ class Lifecycle:
             await self._stop(sandbox, launch, order)
 
     async def _load(self) -> tuple[Launch | None, StopOrder]:
-        row, launch, order = await self._services.database.transact(
+        row, launch, order = await self._services.database.transact_lightly(
             environments.load, self._row.environment_id
         )
         self._environment.update(row)

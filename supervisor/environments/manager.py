@@ -127,7 +127,8 @@ class ResourceManager:
         return row
 
     async def _admit(self, application: Application, may_claim: bool) -> EnvironmentRow:
-        admitted = await self._database.transact(
+        # The change to RUNNING flushes this too. Until then a power cut leaves only an orphan.
+        admitted = await self._database.transact_lightly(
             self._gate.admit, application, may_claim, self._clock()
         )
         for row in admitted.evicted:

@@ -126,25 +126,26 @@ class Database:
         _OPERATIONS.labels("transact", "error").inc()
         raise DatabaseUnavailable(f"the database has been busy for {_QUEUE_SECONDS} s")
 
+    async def transact_lightly(
+        self, work: Callable[Concatenate[Transaction, P], T], /, *args: P.args, **kwargs: P.kwargs
+    ) -> T:
+        """For a tiny transaction on the hot path. It needs no thread and waits for no disk.
+
+        The commit survives any crash of the process, and a power cut once a later one is flushed.
+        """
+        if not self._turn.locked():
+            with _metered("transact_lightly"), suppress(apsw.BusyError), self._eager:
+                return work(Transaction(self._eager), *args, **kwargs)
+        return await self.transact(work, *args, **kwargs)
+
     @asynccontextmanager
     async def transact_eagerly(self, work: Callable[[Transaction], T]) -> AsyncIterator[T]:
-        """For a tiny transaction on the hot path: the block runs while the disk is flushed.
-
-        On entry the commit survives any crash of the process, and on exit a power cut too.
-        """
-        committed: list[T] = []
-        if not self._turn.locked():
-            with _metered("transact_eagerly"), suppress(apsw.BusyError):
-                with self._eager:
-                    result = work(Transaction(self._eager))
-                committed.append(result)
-        if not committed:
-            yield await self.transact(work)
-            return
+        """A light transaction that is flushed while the block runs, and is durable on exit."""
+        result = await self.transact_lightly(work)
         self._eager_commits += 1
         async with failing_together() as nursery:
             nursery.start_soon(self._flush, self._eager_commits)
-            yield committed[0]
+            yield result
 
     async def _flush(self, commits: int) -> None:
         """Commits that arrive during one flush share the next."""

@@ -181,7 +181,7 @@ class InlineDatabase:
             await trio.lowlevel.cancel_shielded_checkpoint()
             return result
 
-    read = transact
+    read = transact_lightly = transact
 
     def rows(self, sql, *values):
         return Transaction(self._connection).rows(sql, *values)
