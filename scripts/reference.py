@@ -4,7 +4,8 @@ import inspect
 import json
 from collections.abc import Iterator
 from pathlib import Path
-from typing import Any, get_args
+from types import UnionType
+from typing import Any, get_args, get_origin
 
 from pydantic import BaseModel, ByteSize
 from pydantic.fields import FieldInfo
@@ -36,13 +37,16 @@ def _configuration_page() -> Lines:
 
 def _settings(model: type[BaseModel], prefix: str) -> Iterator[list[str]]:
     for name, field in model.model_fields.items():
-        inner = [field.annotation, *get_args(field.annotation)]
+        kind = field.annotation
+        if isinstance(kind, UnionType):
+            kind = get_args(kind)[0]
+        inner = [kind, *get_args(kind)]
         section = next((each for each in inner if _is_model(each)), None)
         if section is None or field.description:
             default = "" if section else _default(field)
             yield [f"`{prefix}{name}`", default, field.description or ""]
         if section:
-            member = {dict: ".NAME.", list: "[]."}.get(getattr(inner[0], "__origin__", None), ".")
+            member = {dict: ".NAME.", list: "[]."}.get(get_origin(kind), ".")
             yield from _settings(section, f"{prefix}{name}{member}")
 
 

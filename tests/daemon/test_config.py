@@ -46,6 +46,9 @@ def test_a_variable_stays_text(load, value):
         ("storage: {dsn: 'postgresql://db'}", "storage.dsn: must name a file"),
         ("auth: {hmac_secret: hunter2}", "auth.hmac_secret: must have at least 16"),
         ("auth:\n  hmac_secret: hunter2: x", "line 4"),
+        ("warm_pools: {pools: [{min_idle: 3, max_idle: 1}]}", "max_idle must not be less"),
+        ("warm_pools: {pools: [{}, {}]}", "warm_pools.pools.1: repeats"),
+        ("warm_pools: {pools: [{resource_class: huge}]}", "warm_pools.pools.0.resource_class"),
         ("a: &a [*a]", "nested too deeply"),
     ],
 )
