@@ -76,6 +76,7 @@ async def _assemble(
     database = await stack.enter_async_context(open_database(config.storage.path))
     listening = stack.enter_context(bind(config.server))
     objects = await stack.enter_async_context(open_object_store(config.object_storage))
+    await _find_workspaces(config, database)
     backend = await stack.enter_async_context(open_backend(config, database.instance_id, is_dev))
     site = _local_site(config, backend, is_dev)
     await _try_out(site, database)
@@ -99,6 +100,19 @@ async def _assemble(
         Child("systemd", notify_systemd),
     ]
     return children, url_of(listening, config.server)
+
+
+async def _find_workspaces(config: Config, database: Database) -> None:
+    """Workspaces that are only out of sight must not be written off as lost."""
+    own = config.local.runtime_root / database.instance_id
+    rows = await database.transact(environments.unfinished)
+    if any(row.started_at for row in rows) and not own.is_dir():
+        raise ConfigError(
+            f"local.runtime_root: users' workspaces should be in {own}, which is not there."
+            " Mount it or change the setting back; or make that folder, to give them up"
+        )
+    for other in {found.parent for found in own.parent.glob("*/env_*")} - {own}:
+        log.warning(f"{other} holds sandboxes of another database", operation="startup")
 
 
 class _LimitsNotHeld(BackendUnavailable):

@@ -32,7 +32,7 @@ class Agent:
         self._owes_restart_notice = self._records.has_predecessor
         self._variables: dict[str, str] = {}
         self._deadline: object = None
-        self._is_halted = False
+        self._is_halted = self._has_had_a_user = False
         files, searches, outputs = Files(loop, self._disk), Searches(loop, children), Outputs(loop)
         # Each takes the frame's raw part, then the members of its JSON part.
         self._operations: dict[str, Callable[..., Awaitable[Reply]]] = {
@@ -92,6 +92,7 @@ class Agent:
             self._commands.prepare()
         self._loop.cancel(self._deadline)
         if seconds_left is not None:
+            self._has_had_a_user = True
             self._deadline = self._loop.call_later(
                 seconds_left, lambda: self._loop.start(self._halt(b"", "timeout"))
             )
@@ -101,7 +102,7 @@ class Agent:
         """Whether the sandbox is fit to be given to its first user."""
         folders = (*paths.TOOL_ROOTS, places.HOME, places.INPUTS)
         is_empty = all(os.stat(each).st_nlink and not os.listdir(each) for each in folders)
-        return {"is_pristine": is_empty and not self._commands.started_count}, b""
+        return {"is_pristine": is_empty and not self._has_had_a_user}, b""
 
     async def _measure(self, _: bytes) -> Reply:
         return {**await gauges.read(self._loop), "disk_bytes": await self._disk.used()}, b""

@@ -5,7 +5,7 @@ import hashlib
 from prometheus_client import Counter
 
 from gateway_client.contract import paths
-from gateway_client.contract.environments import Artifact, DestroyOptions, OutputManifest
+from gateway_client.contract.environments import Artifact, OutputManifest
 from gateway_client.contract.errors import (
     ArtifactLimitExceeded,
     ArtifactUploadFailed,
@@ -23,7 +23,7 @@ from supervisor.environments.inputs import TRANSFERS_AT_ONCE
 from supervisor.objects.settings import ObjectStorageSettings
 from supervisor.objects.store import ObjectStore
 from supervisor.parallel import for_each
-from supervisor.store.rows import EnvironmentRow, Launch
+from supervisor.store.rows import EnvironmentRow, Launch, StopOrder
 
 _MAX_NAMED_SKIPS = 1000
 # The list of files is cut at this many characters for each file that the limits allow.
@@ -51,12 +51,13 @@ class Collection:
         self._default_paths = launch.output_paths or paths.OUTPUT_ROOTS
         self._prefix = row.artifact_prefix
         self._resource_class = row.resource_class
-        self.files_are_gone = False
+        self.files_are_gone = self._is_narrowed = False
         self._found = survey.Survey()
         self._stored: dict[str, Artifact] = {}
 
-    async def run(self, options: DestroyOptions) -> str | None:
+    async def run(self, order: StopOrder) -> str | None:
         """Return if the workspace may now be deleted, saying why if results are lost by that."""
+        options, self._is_narrowed = order.options, order.is_narrowed
         if not options.persist_outputs:
             return None
         roots = survey.outermost(options.output_paths or self._default_paths)
@@ -79,6 +80,9 @@ class Collection:
     async def _collect(self, roots: list[str], allow_partial: bool) -> None:
         entries, whole = await self._scan(roots)
         found = survey.survey(roots, entries, list(self._inputs.values()), whole)
+        absent = [each.logical_path for each in found.skipped if each.reason == "not_found"]
+        if absent and self._is_narrowed:
+            raise ArtifactLimitExceeded(f"output_paths: {absent[0]} is not there; nothing was done")
         found.files = [entry for entry in found.files if await self._is_new_or_edited(entry)]
         survey.apply_limits(found, self._limits)
         self._found = found
@@ -102,7 +106,7 @@ class Collection:
             deleted_file_ids=[item.file_id for item in found.deleted],
             skipped_artifacts=skipped[:_MAX_NAMED_SKIPS],
             skipped_count=len(skipped),
-            artifacts_partial=len(skipped) > len(harmless),
+            artifacts_partial=self._is_narrowed or len(skipped) > len(harmless),
         )
 
     def _require_no_loss(self, allow_partial: bool) -> None:

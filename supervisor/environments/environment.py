@@ -135,6 +135,11 @@ class Environment:
     def touch(self) -> None:
         self._last_active_at = self._clock()
 
+    def excuse_since(self, moment: datetime | None) -> None:
+        """Do not count the time from `moment` until now as idleness."""
+        now = self._clock()
+        self._last_active_at = min(self._last_active_at + (now - (moment or now)), now)
+
     def update(self, row: EnvironmentRow) -> None:
         """Call this with no wait after the row's transaction, so that rows arrive in order."""
         before, self.stored_row = self.stored_row, row

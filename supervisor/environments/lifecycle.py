@@ -119,10 +119,15 @@ class Lifecycle:
         except ExecServiceError as error:
             # The key is freed, so that the same request can be tried again.
             await self._become(
-                State.FAILED, error=error.message, idempotency_key=None, finished_at=clock()
+                State.FAILED,
+                error=error.message,
+                idempotency_key=None,
+                finished_at=clock(),
+                is_free=self._row.is_free or isinstance(error, spares.SpareUnfit),
             )
             environment.started.settle(error)
         else:
+            environment.touch()
             await self._become(State.RUNNING, started_at=now, last_seen_at=now)
             environment.started.settle(None)
 
@@ -142,7 +147,7 @@ class Lifecycle:
         async with trio.open_nursery() as nursery:
             calls = environment.calls = Calls(environment.tools, nursery)
             # Time in which no call could have been served is not idleness.
-            environment.touch()
+            environment.excuse_since(self._row.last_seen_at)
             environment.wake()
             reason: StopReason = "deadline"
             with trio.move_on_at(sandbox.deadline):
@@ -183,15 +188,22 @@ class Lifecycle:
             loss = await self._collect(collection, order)
         except ExecServiceError as error:
             await self._postpone(error)
-            return
+            return None
         row = environment.row
         if collection.files_are_gone and row.estimate_reason is None:
             row = row.model_copy(update={"estimate_reason": "resource_lost_during_stopping"})
-        environment.update(
-            await services.database.transact(
-                environments.finish, row, order, collection.manifest, loss, services.clock()
-            )
-        )
+        outcome = (row, order, collection.manifest, loss)
+        while True:
+            try:
+                return environment.update(
+                    await services.database.transact(
+                        environments.finish, *outcome, services.clock()
+                    )
+                )
+            except errors.DatabaseUnavailable as error:
+                # Running the task again would upload everything again.
+                environment.release(error)
+                await trio.sleep(1)
 
     async def _collect(self, collection: Collection, order: StopOrder) -> str | None:
         """Return why results are lost, if any are."""
@@ -204,7 +216,7 @@ class Lifecycle:
             await environment.until(lambda: any(r.order.abandons for r in environment.requests))
 
         async with unless(is_abandoned):
-            return await collection.run(order.options)
+            return await collection.run(order)
         raise errors.ArtifactUploadFailed("a force_destroy cut the upload short")
 
     async def _postpone(self, cause: ExecServiceError) -> None:

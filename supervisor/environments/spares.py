@@ -29,6 +29,8 @@ async def stand_by(
     try:
         if environment.state != State.WARMING:
             await sandbox.attach()
+            # In a restored database, the row may be older than the sandbox's first user.
+            await require_pristine(sandbox)
         elif environment.may_start:
             environment.may_start = False
             await sandbox.start()
@@ -52,4 +54,4 @@ async def require_pristine(sandbox: Sandbox) -> None:
     except ExecServiceError as error:
         raise SpareUnfit(f"the spare did not answer: {error}") from None
     if not found.is_pristine:
-        raise SpareUnfit("the spare was not empty")
+        raise SpareUnfit("the spare had been used")

@@ -43,11 +43,15 @@ def summary(transaction: Transaction, query: UsageSummaryQuery) -> UsageSummary:
 
 
 def prune_environments(transaction: Transaction, cutoff: datetime, limit: int) -> int:
-    """An environment goes together with its usage record, and only once that is long settled."""
+    """An environment goes together with its usage record, and only once that is long settled.
+
+    A record whose artifacts the Gateway gave up on is their only list, and stays.
+    """
     old = transaction.rows(
         "SELECT environment_id FROM exec_environments e"
         " LEFT JOIN exec_pending_usage u USING (environment_id)"
-        " WHERE e.finished_at < ?1 AND (u.id IS NULL OR u.settled AND u.settled_at < ?1) LIMIT ?2",
+        " WHERE e.finished_at < ?1 AND (u.id IS NULL OR u.settled AND u.settled_at < ?1"
+        " AND (u.artifacts_registered OR NOT u.artifacts_unregistered)) LIMIT ?2",
         *(cutoff, limit),
     )
     for table in ("exec_pending_usage", "exec_environments"):

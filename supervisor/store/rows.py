@@ -40,6 +40,12 @@ class StopOrder(BaseModel):
     """For the audit log, should force be used."""
     is_imposed: bool = False
     """By the operator, and not by the owner."""
+    is_narrowed: bool = False
+    """The operator chose the `output_paths`, so they must exist, and the owner's are left out."""
+
+    @property
+    def owners_paths(self) -> list[str]:
+        return [] if self.is_narrowed else self.options.output_paths
 
     @property
     def abandons(self) -> bool:
@@ -79,7 +85,7 @@ class EnvironmentRow(Occupant):
     finished_at: datetime | None = None
     force_destroy_at: datetime | None = None
     is_free: bool = False
-    """Its usage record is written as settled."""
+    """It is left out of users' totals, and any usage record is written as settled."""
     max_runtime_seconds: int | None = None
     command_count: int = 0
     idempotency_key: str | None = None

@@ -23,17 +23,20 @@ _IS_NAMED = "(id = ? OR environment_id = ?)"
 
 
 def record(transaction: Transaction, row: EnvironmentRow, now: datetime) -> None:
+    """Ids follow the clock, so that a restored database never gives out an id again."""
+    [last] = transaction.rows("SELECT coalesce(max(id), 0) AS id FROM exec_pending_usage")
+    usage_id = max(last["id"] + 1, int(now.timestamp() * 1000))
     copied = (
         "environment_id, user_id, thread_id, backend_type, resource_class, command_count,"
         " estimate_reason, artifacts_lost, budget_snapshot, output_manifest_json"
     )
     transaction.change(
-        f"INSERT INTO exec_pending_usage ({copied},"
+        f"INSERT INTO exec_pending_usage (id, {copied},"
         " usage_start_at, usage_end_at, usage_estimated, runtime_seconds, created_at,"
         " settled, settled_at)"
-        f" SELECT {copied}, started_at, stopped_at, stop_reason IS 'lost', ?1, ?2,"
+        f" SELECT ?4, {copied}, started_at, stopped_at, stop_reason IS 'lost', ?1, ?2,"
         " is_free, iif(is_free, ?2, NULL) FROM exec_environments WHERE environment_id = ?3",
-        *(row.runtime_seconds(now), now, row.environment_id),
+        *(row.runtime_seconds(now), now, row.environment_id, usage_id),
     )
 
 

@@ -57,6 +57,15 @@ async def test_the_daemons_absence_is_not_idleness(world, autojump_clock):
     await world.write(env)
 
 
+async def test_a_restart_does_not_reset_the_idle_clock(world, autojump_clock):
+    await world.start(cleanup=IDLE)
+    env = await world.create()
+    await trio.sleep(90)
+    await world.restart()
+    await trio.sleep(100)
+    assert 100 <= world.usage_of(env)[0]["runtime_seconds"] <= 111
+
+
 async def test_a_failed_save_backs_off_and_bills_nothing_more(world, autojump_clock):
     await world.start(
         cleanup=IDLE, object_storage={"backend": "directory", "max_upload_attempts": 8}

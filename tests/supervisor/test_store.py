@@ -82,10 +82,12 @@ async def test_only_a_spare_has_no_user(database):
 async def test_unpaid_records_do_not_hide_later_ones(database):
     for number in range(5):
         await finish(database, await add(database, f"env_{number}"))
-    assert await database.transact(usage.mark_settled, [2, 2, 99], ORDER) == 1
+    paid = (await pending(database)).records[1].id
+    assert await database.transact(usage.mark_settled, [paid, paid, 99], ORDER) == 1
     first = await pending(database, limit=2)
     second = await pending(database, limit=2, after_id=first.next_after_id)
-    assert [each.id for each in first.records + second.records] == [1, 3, 4, 5]
+    listed = [each.environment_id for each in first.records + second.records]
+    assert listed == ["env_0", "env_2", "env_3", "env_4"]
     assert second.next_after_id is None
 
 

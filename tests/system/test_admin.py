@@ -9,6 +9,7 @@ import pytest
 from daemon.cli.tables import print_answer
 from daemon.logs import FIELDS
 from gateway_client import State, errors, routes
+from tests.harness.daemon import Daemon
 from tests.harness.requests import ODD_VALUES
 from tests.harness.waiting import wait_for
 
@@ -120,6 +121,10 @@ def test_the_operator_ends_what_is_stuck_and_the_summary_shows_it(service):
     assert report.idle == sorted(each.environment_id for each in stuck)
     assert admin(routes.STATS).environments["STOPPING_FAILED"] == 2
 
+    with pytest.raises(errors.ArtifactLimitExceeded, match="/workspace/smal is not there"):
+        admin(
+            routes.RETRY, environment_id=stuck[0].environment_id, output_paths=["/workspace/smal"]
+        )
     agreed = admin(routes.RETRY, environment_id=stuck[0].environment_id, allow_partial=True)
     forced = admin(routes.DESTROY, environment_id=stuck[1].environment_id)
     assert [(len(e.artifacts), e.artifacts_lost) for e in (agreed, forced)] == [
@@ -145,17 +150,39 @@ def test_a_smoke_test_leaves_no_bill_and_no_object(service):
     assert not list(service.folder.glob(f"data/objects/jobs/{report.environment_id}/*/*"))
 
 
-def test_a_backup_restores_the_usage_records(service):
-    env = service.create()
-    service.client.destroy_environment(env)
-    backup = service.client.admin(routes.BACKUP)
-    assert service.client.admin(routes.STORAGE_STATS).last_backup_at
-    service.stop()
-    for file in service.folder.glob("data/exec_service.db*"):
-        file.unlink()
-    Path(backup.path).rename(service.folder / "data/exec_service.db")
-    service.start()
-    assert len(service.usage_of(env)) == 1
+def test_a_restore_brings_back_usage_and_reuses_no_sandbox_and_no_id():
+    with Daemon() as service:
+        early = service.create()
+        service.client.destroy_environment(early)
+        spares = wait_for(service.spares, "a spare")
+        backup = service.client.admin(routes.BACKUP)
+        assert service.client.admin(routes.STORAGE_STATS).last_backup_at
+        claimed, late = service.create(), service.create(resource_class="medium")
+        assert claimed.environment_id in spares
+        service.client.destroy_environment(late)
+        [forgotten] = service.usage_of(late)
+        service.stop()
+        for file in service.folder.glob("data/exec_service.db*"):
+            file.unlink()
+        Path(backup.path).rename(service.folder / "data/exec_service.db")
+        service.start()
+        assert len(service.usage_of(early)) == 1
+        service.client.destroy_environment(bobs := service.create("bob"))
+        assert bobs.environment_id != claimed.environment_id
+        assert service.usage_of(bobs)[0].id > forgotten.id
+
+
+def test_workspaces_that_are_out_of_sight_stop_the_start():
+    with Daemon() as service:
+        env = service.create()
+        service.client.write_file(env, "/workspace/f", "kept")
+        service.stop()
+        service.settings["local.runtime_root"] = "elsewhere"
+        assert service.launch().wait(60) != 0
+        assert "users' workspaces should be in" in service.log_text()
+        del service.settings["local.runtime_root"]
+        service.start()
+        assert len(service.client.destroy_environment(env).artifacts) == 1
 
 
 def admin_command(service, *arguments):

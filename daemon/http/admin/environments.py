@@ -40,16 +40,16 @@ class EnvironmentRoutes:
             raise Conflict(f"the environment is {row.state}, and has no upload to retry")
         *_, last = await self._database.transact(environments.load, request.environment_id)
         options = DestroyOptions(
-            output_paths=request.output_paths or last.options.output_paths,
+            output_paths=request.output_paths or last.owners_paths,
             allow_partial=request.allow_partial or last.options.allow_partial,
         )
-        return await self._end(request.environment_id, options, order)
+        return await self._end(request.environment_id, options, order, bool(request.output_paths))
 
     async def destroy(self, request: models.ForceDestroyRequest, order: Order) -> models.Destroyed:
         await self._manager.look_up(None, request.environment_id)
         *_, last = await self._database.transact(environments.load, request.environment_id)
         options = DestroyOptions(
-            output_paths=last.options.output_paths,
+            output_paths=last.owners_paths,
             persist_outputs=not request.skip_upload,
             force_destroy=True,
         )
@@ -67,9 +67,11 @@ class EnvironmentRoutes:
         return models.SmokeTestReport(**dict(report))
 
     async def _end(
-        self, environment_id: str, options: DestroyOptions, order: Order
+        self, environment_id: str, options: DestroyOptions, order: Order, is_narrowed: bool = False
     ) -> models.Destroyed:
-        stop_order = StopOrder(options=options, given=order, is_imposed=True)
+        stop_order = StopOrder(
+            options=options, given=order, is_imposed=True, is_narrowed=is_narrowed
+        )
         ended = await self._manager.destroy(None, environment_id, stop_order)
         await self._database.transact(audit.record, order, artifacts_lost=ended.artifacts_lost)
         return models.Destroyed(**dict(ended))
