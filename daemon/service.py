@@ -14,6 +14,7 @@ from daemon.config import Config, ConfigError
 from daemon.http.admin.app import admin_app
 from daemon.http.edge import Edge
 from daemon.http.server import bind, serve_http, url_of
+from daemon.http.streams import StreamRoutes
 from daemon.http.tls import server_context
 from daemon.http.tools import ToolRoutes
 from daemon.logs import configure_logs
@@ -89,6 +90,7 @@ async def _assemble(
     authenticator = Authenticator(config.auth, database, wall_clock)
     edge = Edge(
         ToolRoutes(authenticator, plane),
+        StreamRoutes(authenticator, plane),
         admin_app(authenticator, plane, Backups(database, config.storage, wall_clock)),
         max_tool_body_bytes=config.limits.max_body_bytes,
     )

@@ -68,6 +68,10 @@ class Digest(BaseModel):
     sha256: Sha256
 
 
+class FileFacts(Digest):
+    size: Count
+
+
 class Freshness(BaseModel):
     is_pristine: bool
 
@@ -92,6 +96,13 @@ EDIT = Operation("edit", files.EditFileResponse)
 LIST_DIR = Operation("list_dir", files.ListDirResponse)
 GLOB = Operation("glob", files.GlobFilesResponse)
 GREP = Operation("grep", files.GrepFilesResponse)
+DELETE = Operation("delete", files.DeleteFileResponse)
+MOVE = Operation("move", Done)
+WRITE_PART = Operation("write_part", Done)
+FINISH_UPLOAD = Operation("finish_upload", Done)
+DROP_UPLOAD = Operation("drop_upload", Done)
+DESCRIBE = Operation("describe", FileFacts)
+READ_PART = Operation("read_part", Done)
 WRITE_INPUT = Operation("write_input", Done)
 LINK_INPUT = Operation("link_input", Done)
 SCAN = Operation("scan", ScanPage)

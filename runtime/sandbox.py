@@ -33,6 +33,7 @@ _AGENT_MAY_RAISE = (
     errors.ReadOnlyPath,
     errors.PermissionDenied,
     errors.FileNotFound,
+    errors.FileExists,
     errors.EnvironmentNotRunning,
     errors.IdempotencyKeyReused,
     errors.SandboxRestarted,

@@ -12,10 +12,10 @@ from pydantic.fields import FieldInfo
 from pydantic_core import to_jsonable_python
 
 from daemon.config import Config
-from daemon.http.openapi import openapi_document
+from daemon.http.openapi import openapi_document, signed_name
 from gateway_client.contract.admin.routes import ROUTES
 from gateway_client.contract.errors import ERRORS_BY_CODE
-from gateway_client.contract.tools import TOOLS
+from gateway_client.contract.tools import STREAM_DOWNLOAD, STREAMS, TOOLS
 
 DOCS = Path(__file__).parents[1] / "docs"
 _NOTICE = "<!-- Written by `nox -s docs`. Edit the models, not this page. -->"
@@ -74,10 +74,11 @@ def _api_page() -> Lines:
 
     yield from (_NOTICE, "# API reference", "")
     yield "[The HTTP API](api.md) explains signing, retries and paths. `?` marks an optional field."
-    for tool in TOOLS:
+    for tool in (*TOOLS, *STREAMS):
         yield from ("", f"## POST {tool.path}", "", tool.description)
-        yield from fields_of(tool.request, "Request", f"Signed{tool.name.title().replace('_', '')}")
-        yield from fields_of(tool.response, "Response")
+        yield from fields_of(tool.request, "Request", signed_name(tool))
+        if tool is not STREAM_DOWNLOAD:
+            yield from fields_of(tool.response, "Response")
     for route in ROUTES:
         yield from ("", f"## {route.method} {route.path}", "", route.description)
         yield from fields_of(route.request, "Query" if route.method == "GET" else "Request")

@@ -64,6 +64,19 @@ class BodyReader:
             raise PayloadTooLarge(f"body: is larger than {max_bytes} bytes")
         raise RequestTimeout(f"body: did not arrive within {_READ_SECONDS} s")
 
+    async def read_part(self, least_bytes: int) -> bytes:
+        """Raw bytes, and fewer than `least_bytes` only at the end."""
+        part = bytearray()
+        with trio.move_on_after(_READ_SECONDS):
+            while len(part) < least_bytes and not self.is_done:
+                part += await self._next_chunk()
+            return bytes(part)
+        raise RequestTimeout(f"body: fewer than {least_bytes} bytes came in {_READ_SECONDS} s")
+
+    async def wait_until_gone(self) -> None:
+        """After the body, all that can come is the client's disconnect."""
+        await self._receive()
+
     async def discard(self) -> None:
         while not self.is_done:
             await self._next_chunk()
@@ -80,7 +93,7 @@ class BodyReader:
 def parse_object(body: bytes) -> dict[str, Any]:
     try:
         parsed = json.loads(body.decode("utf-8-sig"))
-    except ValueError as error:
+    except (ValueError, RecursionError) as error:
         raise InvalidRequest(f"body: is not JSON in UTF-8: {error}") from None
     if not isinstance(parsed, dict):
         raise InvalidRequest("body: must be a JSON object")

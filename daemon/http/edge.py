@@ -1,29 +1,29 @@
 """The ASGI application. Every request gets its id, limits, error form and log line here.
 
-Tool calls go straight to their handler, because they are the hot path. Quart serves the rest.
+Tool calls go straight to their handler, because they are the hot path, and so do streams, because
+Quart would read them without pause. Quart serves the rest.
 """
 
-import contextlib
 import re
 import secrets
 import time
-from dataclasses import dataclass
 from typing import Any
 
 import structlog
 import trio
-from hypercorn.typing import ASGIReceiveCallable, ASGISendCallable, HTTPScope, Scope
+from hypercorn.typing import ASGIReceiveCallable, ASGISendCallable, Scope
 from prometheus_client import Counter
 from quart_trio import QuartTrio
 
 from daemon.http.bodies import BodyReader, ClientGone, parse_object
+from daemon.http.exchange import Exchange
+from daemon.http.streams import StreamRoutes
 from daemon.http.tools import ToolRoutes
 from gateway_client.contract import errors
 from gateway_client.contract.errors import ExecServiceError
 from gateway_client.contract.fields import ErrorResponse
 
 MAX_ADMIN_BODY_BYTES = 2**20
-_LINGER_SECONDS = 5
 _USABLE_REQUEST_ID = re.compile(rb"[\w.-]{1,64}")
 _PROBES = ("/health", "/ready", "/metrics")
 _ANSWERS = Counter("exec_service_http_requests", "Requests answered.", ["status"])
@@ -31,57 +31,16 @@ _ANSWERS = Counter("exec_service_http_requests", "Requests answered.", ["status"
 log = structlog.get_logger()
 
 
-@dataclass
-class _Exchange:
-    scope: HTTPScope
-    body: BodyReader
-    send: ASGISendCallable
-    request_id: str
-    status: int | None = None
-    """Set once the response has begun."""
-
-    async def forward(self, message: Any) -> None:
-        if message["type"] == "http.response.start":
-            self.status = message["status"]
-            message["headers"] = [*message["headers"], (b"x-request-id", self.request_id.encode())]
-        await self.send(message)
-
-    async def respond(self, status: int, content: bytes) -> None:
-        headers = [
-            (b"content-type", b"application/json"),
-            (b"content-length", b"%d" % len(content)),
-        ]
-        if self.body.is_done:
-            await self.forward(
-                {"type": "http.response.start", "status": status, "headers": headers}
-            )
-            await self.forward({"type": "http.response.body", "body": content})
-            return
-        # The client is still sending. Closing now would reset the connection and lose the answer,
-        # and Hypercorn hangs unless what it has read is taken from it.
-        headers.append((b"connection", b"close"))
-        await self.forward({"type": "http.response.start", "status": status, "headers": headers})
-        await self.forward({"type": "http.response.body", "body": content, "more_body": True})
-        with trio.move_on_after(_LINGER_SECONDS), contextlib.suppress(ClientGone):
-            await self.body.discard()
-        async with trio.open_nursery() as nursery:
-            nursery.start_soon(self._discard_quietly)
-            await self.forward({"type": "http.response.body", "body": b""})
-            nursery.cancel_scope.relative_deadline = 1
-
-    async def _discard_quietly(self) -> None:
-        with contextlib.suppress(ClientGone):
-            await self.body.discard()
-
-
 class Edge:
     def __init__(
         self,
         tools: ToolRoutes,
+        streams: StreamRoutes,
         others: QuartTrio,
         max_tool_body_bytes: int,
     ) -> None:
         self._tools = tools
+        self._streams = streams
         self._others = others
         self._max_tool_body_bytes = max_tool_body_bytes
 
@@ -98,7 +57,7 @@ class Edge:
         request_id = offered.decode() if usable else f"req_{secrets.token_hex(10)}"
         operation = scope["path"].removeprefix("/tools/")[:100]
         structlog.contextvars.bind_contextvars(request_id=request_id, operation=operation)
-        exchange = _Exchange(scope, BodyReader(receive), send, request_id)
+        exchange = Exchange(scope, BodyReader(receive), send, request_id)
         try:
             failure = await self._attempt(exchange, headers)
         except ClientGone:
@@ -109,7 +68,7 @@ class Edge:
         _log_request(exchange, failure, started)
 
     async def _attempt(
-        self, exchange: _Exchange, headers: dict[bytes, bytes]
+        self, exchange: Exchange, headers: dict[bytes, bytes]
     ) -> ExecServiceError | None:
         try:
             await self._route(exchange, headers)
@@ -122,7 +81,7 @@ class Edge:
             return errors.InternalError("the service failed; its log has the details")
         return None
 
-    async def _route(self, exchange: _Exchange, headers: dict[bytes, bytes]) -> None:
+    async def _route(self, exchange: Exchange, headers: dict[bytes, bytes]) -> None:
         method, path = exchange.scope["method"], exchange.scope["path"]
         declared = int(headers.get(b"content-length", 0))
         if path.startswith("/tools/"):
@@ -130,10 +89,13 @@ class Edge:
             body = parse_object(await exchange.body.read(declared, self._max_tool_body_bytes))
             await exchange.respond(200, await self._tools.call(tool, body, exchange.request_id))
             return
+        if path.startswith("/streams/"):
+            await self._streams.serve(exchange, headers)
+            return
         content = await exchange.body.read(declared, MAX_ADMIN_BODY_BYTES)
         await self._pass_to_quart(exchange, content)
 
-    async def _pass_to_quart(self, exchange: _Exchange, content: bytes) -> None:
+    async def _pass_to_quart(self, exchange: Exchange, content: bytes) -> None:
         unread = [{"type": "http.request", "body": content, "more_body": False}]
         state = exchange.scope["state"]
 
@@ -166,7 +128,7 @@ def _error_body(error: ExecServiceError, request_id: str) -> bytes:
     return response.model_dump_json(exclude_none=True).encode()
 
 
-def _log_request(exchange: _Exchange, failure: ExecServiceError | None, started: float) -> None:
+def _log_request(exchange: Exchange, failure: ExecServiceError | None, started: float) -> None:
     write = log.info
     if exchange.scope["path"] in _PROBES and not failure:
         write = log.debug

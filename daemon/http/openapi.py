@@ -10,20 +10,23 @@ from pydantic.json_schema import JsonSchemaMode, models_json_schema
 from gateway_client.contract.admin.routes import READY, ROUTES, Route
 from gateway_client.contract.auth import ADMIN_TOKEN_HEADER, AuthContext
 from gateway_client.contract.fields import ErrorResponse
-from gateway_client.contract.tools import TOOLS
+from gateway_client.contract.files import SIGNED_REQUEST_HEADER
+from gateway_client.contract.tools import STREAM_DOWNLOAD, STREAM_UPLOAD, STREAMS, TOOLS, Tool
 
 _DISTRIBUTION = "k8s-exec-service-mcp"
+
+
+def signed_name(tool: Tool[Any, Any]) -> str:
+    return f"Signed{'Stream' * (tool in STREAMS)}{tool.name.title().replace('_', '')}"
 
 
 @cache
 def openapi_document() -> dict[str, Any]:
     signed = {
-        tool.name: create_model(
-            f"Signed{tool.name.title().replace('_', '')}",
-            __base__=tool.request,
-            auth_context=(AuthContext, ...),
+        tool.path: create_model(
+            signed_name(tool), __base__=tool.request, auth_context=(AuthContext, ...)
         )
-        for tool in TOOLS
+        for tool in (*TOOLS, *STREAMS)
     }
     requests = [*signed.values(), *(route.request for route in ROUTES)]
     responses: list[type[BaseModel]] = [ErrorResponse, *(tool.response for tool in TOOLS)]
@@ -72,10 +75,24 @@ def openapi_document() -> dict[str, Any]:
     paths: dict[str, Any] = {
         tool.path: {
             "post": operation(tool.name, tool.description, tool.response)
-            | {"requestBody": {"required": True, **content(signed[tool.name], "validation")}}
+            | {"requestBody": {"required": True, **content(signed[tool.path], "validation")}}
         }
         for tool in TOOLS
     }
+    raw: dict[str, Any] = {"content": {"application/octet-stream": {}}}
+    upload = operation("stream_upload", STREAM_UPLOAD.description, STREAM_UPLOAD.response)
+    in_base64 = {
+        "type": "string",
+        "contentEncoding": "base64",
+        "contentMediaType": "application/json",
+        "contentSchema": references[signed[STREAM_UPLOAD.path], "validation"],
+    }
+    header = {"name": SIGNED_REQUEST_HEADER, "in": "header", "required": True, "schema": in_base64}
+    paths[STREAM_UPLOAD.path] = {"post": upload | {"parameters": [header], "requestBody": raw}}
+    download = operation("stream_download", STREAM_DOWNLOAD.description, ErrorResponse)
+    download["responses"]["200"] = {"description": "The file.", **raw}
+    asked = {"required": True, **content(signed[STREAM_DOWNLOAD.path], "validation")}
+    paths[STREAM_DOWNLOAD.path] = {"post": download | {"requestBody": asked}}
     paths |= {route.path: {route.method.lower(): route_operation(route)} for route in ROUTES}
     paths["/openapi.json"] = {
         "get": {"operationId": "openapi", "responses": {"200": {"description": "This document."}}}

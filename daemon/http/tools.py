@@ -66,13 +66,7 @@ class ToolRoutes:
 
     async def call(self, tool: Tool[Any, Any], body: dict[str, Any], request_id: str) -> bytes:
         async with self._authenticator.verified("POST", tool.path, body) as auth:
-            bind_contextvars(user_id=auth.user_id, thread_id=auth.thread_id)
-            del body["auth_context"]
-            try:
-                request = tool.request.model_validate(body)
-            except ValidationError as error:
-                raise as_request_error(error) from None
-            _log_fields_of(request)
+            request = validated(tool, auth, body)
             response = await self._handlers[tool.name](Caller(auth, request_id), request)
         _log_fields_of(response)
         # By the declared model, so that a subclass's further fields stay inside the service.
@@ -141,6 +135,17 @@ class ToolRoutes:
     ) -> Any:
         environment = await self._manager.live(caller.auth, request.environment_id)
         return await environment.call(lambda sandbox_tools: method(sandbox_tools, request))
+
+
+def validated(tool: Tool[Any, Any], auth: AuthContext, body: dict[str, Any]) -> Any:
+    bind_contextvars(user_id=auth.user_id, thread_id=auth.thread_id)
+    del body["auth_context"]
+    try:
+        request = tool.request.model_validate(body)
+    except ValidationError as error:
+        raise as_request_error(error) from None
+    _log_fields_of(request)
+    return request
 
 
 def _log_fields_of(model: object) -> None:

@@ -1,4 +1,4 @@
-"""The client: one method for each tool, and for the admin routes that a Gateway needs."""
+"""The client: one method for each tool."""
 
 import base64
 import contextlib
@@ -6,30 +6,33 @@ import hashlib
 import os
 import secrets
 import ssl
-from collections.abc import AsyncIterator, Mapping, Sequence
+from collections.abc import AsyncIterator, Callable, Mapping, Sequence
 from functools import cached_property, partial
+from io import BytesIO
 from pathlib import Path
-from typing import Any, ClassVar, Self, TypedDict, Unpack
+from typing import Any, ClassVar, Self, TypedDict, TypeVar, Unpack
 
 from pydantic import JsonValue
 
+from gateway_client.client.admin import AdminCalls
 from gateway_client.client.connections import Connections
 from gateway_client.client.environ import objects_from, required, tls_from
 from gateway_client.client.handles import Environment, EnvironmentRef, Job
 from gateway_client.client.io import AsyncIo, BlockingIo
 from gateway_client.client.jobs import JobRunner
-from gateway_client.client.session import ANSWER_SECONDS, ResponseT, Session
+from gateway_client.client.session import ANSWER_SECONDS, TRANSFER_SECONDS, ResponseT, Session
+from gateway_client.client.streams import Stream
 from gateway_client.client.transfers import Inputs, LocalPath, Progress, Transfers
 from gateway_client.contract import commands, diagnostics, environments, files, tools
-from gateway_client.contract.admin import probes, routes, usage
-from gateway_client.contract.admin.environments import EnvironmentPage
-from gateway_client.contract.environments import Artifact, BackendPolicy, InputObject, State
-from gateway_client.contract.errors import ChecksumMismatch, ExecServiceError
+from gateway_client.contract.environments import Artifact, BackendPolicy, InputObject
+from gateway_client.contract.errors import ChecksumMismatch, FileTooLarge, InvalidRequest
 from gateway_client.contract.paths import WORKSPACE
 from gateway_client.objects.store import Objects
 
-# Creating and destroying move up to several GiB of files.
-_TRANSFER_SECONDS = 3600
+_STREAM_FROM_BYTES = 2**20
+
+T = TypeVar("T")
+U = TypeVar("U")
 
 
 class CreateOptions(TypedDict, total=False):
@@ -43,7 +46,7 @@ class CreateOptions(TypedDict, total=False):
     env: dict[str, str]
 
 
-class ComputeClient:
+class ComputeClient(AdminCalls):
     """For asyncio and Trio. Keep one for the life of the program: it holds its connections open.
 
     A call that finds the service unreachable or unavailable is retried for `retry_seconds`, under
@@ -63,9 +66,10 @@ class ComputeClient:
         verify: ssl.SSLContext | bool = True,
     ) -> None:
         """`objects` carries the files of `job`. Unset, the STORAGE_* variables describe it."""
-        io = self._io_class()
-        connections = Connections(io, url, verify)
-        self._session = Session(io, connections, hmac_secret, admin_token, retry_seconds)
+        self._session, self._stream_session = (
+            Session(io, Connections(io, url, verify), hmac_secret, admin_token, retry_seconds)
+            for io in (self._io_class(), BlockingIo())
+        )
         self._given_objects = objects
         self._environ: Mapping[str, str] = os.environ
 
@@ -88,6 +92,7 @@ class ComputeClient:
         await self.close()
 
     async def close(self) -> None:
+        await self._stream_session.connections.close()
         await self._session.connections.close()
 
     @contextlib.asynccontextmanager
@@ -148,7 +153,7 @@ class ComputeClient:
         auth = {"user_id": user_id, "thread_id": thread_id, "object_scope": scope}
         fields = {"input_objects": [*input_objects], "idempotency_key": idempotency_key, **options}
         created = await self._session.call_tool(
-            tools.CREATE_ENVIRONMENT, auth, fields, _TRANSFER_SECONDS
+            tools.CREATE_ENVIRONMENT, auth, fields, TRANSFER_SECONDS
         )
         return Environment(created.environment_id, user_id, thread_id, created)
 
@@ -179,7 +184,7 @@ class ComputeClient:
             "allow_partial": allow_partial,
             "force_destroy": force_destroy,
         }
-        return await self._call(tools.DESTROY_ENVIRONMENT, environment, fields, _TRANSFER_SECONDS)
+        return await self._call(tools.DESTROY_ENVIRONMENT, environment, fields, TRANSFER_SECONDS)
 
     async def execute_command(
         self,
@@ -220,6 +225,13 @@ class ComputeClient:
         *,
         idempotency_key: str | None = None,
     ) -> files.WriteFileResponse:
+        if len(content) > _STREAM_FROM_BYTES:
+            try:
+                encoded = content.encode()
+            except UnicodeEncodeError as error:
+                raise InvalidRequest(f"content: {error}") from None
+            await self.upload_file(environment, path, encoded, idempotency_key=idempotency_key)
+            return files.WriteFileResponse(bytes_written=len(encoded))
         fields = {"path": path, "content": content, "idempotency_key": idempotency_key}
         return await self._call(tools.WRITE_FILE, environment, fields)
 
@@ -268,24 +280,72 @@ class ComputeClient:
         self,
         environment: EnvironmentRef,
         remote_path: str,
-        content: bytes,
+        content: bytes | Path,
         *,
         idempotency_key: str | None = None,
     ) -> files.UploadFileResponse:
-        fields = {
-            "remote_path": remote_path,
-            "content_base64": base64.b64encode(content).decode(),
-            "sha256": hashlib.sha256(content).hexdigest(),
-            "idempotency_key": idempotency_key,
-        }
+        """A local file, or more than 1 MiB of bytes, is streamed."""
+        fields = {"remote_path": remote_path, "idempotency_key": idempotency_key}
+        if isinstance(content, Path):
+            return await self._stream(environment, fields, Stream.upload_from, content)
+        if len(content) > _STREAM_FROM_BYTES:
+            return await self._stream(environment, fields, Stream.upload, BytesIO(content))
+        fields["content_base64"] = base64.b64encode(content).decode()
+        fields["sha256"] = hashlib.sha256(content).hexdigest()
         return await self._call(tools.UPLOAD_FILE, environment, fields)
 
-    async def download_file(self, environment: EnvironmentRef, remote_path: str) -> bytes:
-        response = await self._call(tools.DOWNLOAD_FILE, environment, {"remote_path": remote_path})
-        content = base64.b64decode(response.content_base64)
-        if hashlib.sha256(content).hexdigest() != response.sha256:
-            raise ChecksumMismatch(f"{remote_path} was damaged on the way")
-        return content
+    async def download_file(
+        self, environment: EnvironmentRef, remote_path: str, *, max_bytes: int | None = None
+    ) -> bytes:
+        """A file past `max_bytes` raises FileTooLarge. To keep one out of memory, `save_file`."""
+        fields = {"remote_path": remote_path}
+        if max_bytes is None:
+            with contextlib.suppress(FileTooLarge):
+                response = await self._call(tools.DOWNLOAD_FILE, environment, fields)
+                content = base64.b64decode(response.content_base64)
+                if hashlib.sha256(content).hexdigest() != response.sha256:
+                    raise ChecksumMismatch(f"{remote_path} was damaged on the way")
+                return content
+        streamed = BytesIO()
+        await self._stream(
+            environment, {**fields, "max_bytes": max_bytes}, Stream.download, streamed
+        )
+        return streamed.getvalue()
+
+    async def save_file(
+        self, environment: EnvironmentRef, remote_path: str, local_path: LocalPath
+    ) -> None:
+        """`local_path` is replaced only once the whole file has arrived."""
+        fields = {"remote_path": remote_path}
+        await self._stream(environment, fields, Stream.download_to, Path(local_path))
+
+    async def delete_file(
+        self,
+        environment: EnvironmentRef,
+        path: str,
+        *,
+        recursive: bool = False,
+        idempotency_key: str | None = None,
+    ) -> files.DeleteFileResponse:
+        fields = {"path": path, "recursive": recursive, "idempotency_key": idempotency_key}
+        return await self._call(tools.DELETE_FILE, environment, fields, TRANSFER_SECONDS)
+
+    async def move_file(
+        self,
+        environment: EnvironmentRef,
+        source: str,
+        destination: str,
+        *,
+        overwrite: bool = False,
+        idempotency_key: str | None = None,
+    ) -> files.MoveFileResponse:
+        fields = {
+            "source": source,
+            "destination": destination,
+            "overwrite": overwrite,
+            "idempotency_key": idempotency_key,
+        }
+        return await self._call(tools.MOVE_FILE, environment, fields, TRANSFER_SECONDS)
 
     async def get_resource_usage(self, environment: EnvironmentRef) -> diagnostics.ResourceUsage:
         return await self._call(tools.GET_RESOURCE_USAGE, environment, {})
@@ -309,82 +369,24 @@ class ComputeClient:
         }
         return await self._session.call_tool(tools.SMOKE_TEST, auth, fields)
 
-    async def check_health(self) -> bool:
-        """Whether the process is alive. Only `check_ready` says whether it can do work."""
-        with contextlib.suppress(ExecServiceError):
-            return (await self._session.probe(routes.HEALTH)).status == "ok"
-        return False
-
-    async def check_ready(self) -> bool:
-        with contextlib.suppress(ExecServiceError):
-            return (await self._session.probe(routes.READY)).ready
-        return False
-
-    async def check_poll_available(self) -> bool:
-        """Whether usage can be read with the client's admin token."""
-        with contextlib.suppress(ExecServiceError):
-            await self.list_pending_usage(limit=1)
-            return True
-        return False
-
-    async def admin(self, route: routes.Route[Any, ResponseT], /, **fields: Any) -> ResponseT:
-        """Any admin route, as in `admin(routes.DRAIN_BACKEND, backend_id="local")`."""
-        return await self._session.call_route(route, fields, None, _TRANSFER_SECONDS)
-
-    async def readiness(self, admin_token: str | None = None) -> probes.Readiness:
-        return await self._session.call_route(routes.READINESS, {}, admin_token)
-
-    async def list_pending_usage(
-        self,
-        admin_token: str | None = None,
-        settled: int = 0,
-        *,
-        limit: int | None = None,
-        after_id: int | None = None,
-    ) -> usage.PendingUsageResponse:
-        fields = {"settled": settled, "limit": limit, "after_id": after_id}
-        return await self._session.call_route(routes.PENDING_USAGE, fields, admin_token)
-
-    async def mark_usage_settled(
-        self, admin_token: str | None = None, usage_ids: Sequence[int] | None = None
-    ) -> usage.Marked:
-        fields = {"usage_ids": usage_ids}
-        return await self._session.call_route(routes.MARK_SETTLED, fields, admin_token)
-
-    async def mark_artifacts_registered(
-        self,
-        admin_token: str | None = None,
-        *,
-        environment_id: str | None = None,
-        usage_id: int | None = None,
-    ) -> usage.Marked:
-        fields = {"environment_id": environment_id, "usage_id": usage_id}
-        return await self._session.call_route(routes.MARK_ARTIFACTS_REGISTERED, fields, admin_token)
-
-    async def list_all_environments(
-        self,
-        admin_token: str | None = None,
-        *,
-        user_id: str | None = None,
-        thread_id: str | None = None,
-        state: State | None = None,
-        resource_class: str | None = None,
-        limit: int | None = None,
-        before_id: str | None = None,
-    ) -> EnvironmentPage:
-        fields = {
-            "user_id": user_id,
-            "thread_id": thread_id,
-            "state": state,
-            "resource_class": resource_class,
-            "limit": limit,
-            "before_id": before_id,
-        }
-        return await self._session.call_route(routes.ENVIRONMENTS, fields, admin_token)
-
     @cached_property
     def _objects(self) -> Objects:
         return self._given_objects or objects_from(self._environ)
+
+    async def _stream(
+        self,
+        environment: EnvironmentRef,
+        fields: Mapping[str, object],
+        transfer: Callable[[Stream, U], T],
+        local: U,
+    ) -> T:
+        auth = {"user_id": environment.user_id, "thread_id": environment.thread_id}
+        fields = {"environment_id": environment.environment_id, **fields}
+        stream = Stream(self._stream_session, auth, fields)
+        try:
+            return await self._session.io.run_blocking(lambda: transfer(stream, local))
+        finally:
+            stream.abandoned.set()
 
     async def _call(
         self,

@@ -8,14 +8,14 @@ environment. None of that is wanted here, and it is a noticeable part of a short
 import contextlib
 import ssl
 from collections import deque
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from functools import cached_property
 from typing import Any
 
 import httpcore
 import httpx
 
-from gateway_client.client.io import Io
+from gateway_client.client.io import Io, Receiver
 from gateway_client.contract.errors import ComputeUnavailable
 
 CONNECT_SECONDS = 5
@@ -41,8 +41,15 @@ class Connections:
         self._idle: deque[Any] = deque()
 
     async def send(
-        self, method: str, target: str, headers: Mapping[str, str], content: bytes, wait: float
+        self,
+        method: str,
+        target: str,
+        headers: Mapping[str, str],
+        content: bytes | Iterator[bytes],
+        wait: float,
+        receive: Receiver | None = None,
     ) -> httpcore.Response:
+        """Content in pieces, whose length must be in `headers`, and `receive` need BlockingIo."""
         base = self._base
         url = httpcore.URL(
             scheme=base.raw_scheme,
@@ -50,7 +57,9 @@ class Connections:
             port=base.port,
             target=base.raw_path.rstrip(b"/") + target.encode(),
         )
-        fields = [(b"Host", base.netloc), (b"Content-Length", b"%d" % len(content))]
+        fields = [(b"Host", base.netloc)]
+        if isinstance(content, bytes):
+            fields.append((b"Content-Length", b"%d" % len(content)))
         fields += [(name.encode(), value.encode()) for name, value in headers.items()]
         timeout = {"connect": CONNECT_SECONDS, "read": wait, "write": wait}
         request = httpcore.Request(
@@ -58,7 +67,7 @@ class Connections:
         )
         connection = await self._take(url.origin)
         try:
-            response = await self._io.exchange(connection, request)
+            response = await self._io.exchange(connection, request, receive)
         except _FAULTS as error:
             raise ComputeUnavailable(
                 f"no answer from the service at {self.url}: {str(error) or repr(error)}"

@@ -11,17 +11,22 @@ from contextlib import AbstractContextManager
 from typing import Any, Protocol, TypeVar
 
 import anyio
-import anyio.to_thread
 import httpcore
 
+from gateway_client.client.threads import in_own_thread
+
 T = TypeVar("T")
+Receiver = Callable[[httpcore.Response], None]
+"""Reads the body of a 200 itself, which is then not kept."""
 
 
 class Io(Protocol):
     @property
     def connection_class(self) -> Callable[..., Any]: ...
 
-    async def exchange(self, connection: Any, request: httpcore.Request) -> httpcore.Response:
+    async def exchange(
+        self, connection: Any, request: httpcore.Request, receive: Receiver | None
+    ) -> httpcore.Response:
         """The response, read whole. If this fails, the connection has been closed."""
 
     async def hang_up(self, connection: Any) -> None: ...
@@ -37,8 +42,12 @@ class AsyncIo:
     connection_class = httpcore.AsyncHTTPConnection
 
     async def exchange(
-        self, connection: httpcore.AsyncHTTPConnection, request: httpcore.Request
+        self,
+        connection: httpcore.AsyncHTTPConnection,
+        request: httpcore.Request,
+        receive: Receiver | None,
     ) -> httpcore.Response:
+        assert receive is None
         response = await connection.handle_async_request(request)
         await response.aread()
         with self.shielded():
@@ -52,7 +61,7 @@ class AsyncIo:
         await anyio.sleep(seconds)
 
     async def run_blocking(self, work: Callable[[], T]) -> T:
-        return await anyio.to_thread.run_sync(work, abandon_on_cancel=True)
+        return await in_own_thread(work)
 
     def shielded(self) -> AbstractContextManager[object]:
         return anyio.CancelScope(shield=True)
@@ -62,11 +71,17 @@ class BlockingIo:
     connection_class = httpcore.HTTPConnection
 
     async def exchange(
-        self, connection: httpcore.HTTPConnection, request: httpcore.Request
+        self,
+        connection: httpcore.HTTPConnection,
+        request: httpcore.Request,
+        receive: Receiver | None,
     ) -> httpcore.Response:
         response = connection.handle_request(request)
-        response.read()
-        response.close()
+        with contextlib.closing(response):
+            if receive and response.status == 200:
+                receive(response)
+            else:
+                response.read()
         return response
 
     async def hang_up(self, connection: httpcore.HTTPConnection) -> None:

@@ -25,9 +25,12 @@ from gateway_client.contract.errors import (
 from gateway_client.contract.fields import ErrorResponse, ResponseModel, as_request_error
 from gateway_client.contract.tools import Tool
 
+T = TypeVar("T")
 ResponseT = TypeVar("ResponseT", bound=ResponseModel)
 
 ANSWER_SECONDS = 90
+# Creating and destroying move up to several GiB of files.
+TRANSFER_SECONDS = 3600
 _FIRST_PAUSE_SECONDS, _LONGEST_PAUSE_SECONDS = 0.05, 2
 _JSON = {"Content-Type": "application/json"}
 
@@ -54,22 +57,32 @@ class Session:
         fields: dict[str, Any],
         wait: float = ANSWER_SECONDS,
     ) -> ResponseT:
-        """Each attempt has a new nonce and the same idempotency key, so retrying is safe."""
+        sign = self.signer(tool, auth, fields)
+
+        async def attempt() -> ResponseT:
+            response = await self.connections.send("POST", tool.path, _JSON, sign(), wait)
+            return self.parse(response, tool.response)
+
+        return await self.with_retries(attempt)
+
+    def signer(
+        self, tool: Tool[Any, Any], auth: Mapping[str, object], fields: dict[str, Any]
+    ) -> Callable[[], bytes]:
+        """Each request that it makes has a new nonce and the same key, so retrying is safe."""
         if "idempotency_key" in tool.request.model_fields and not fields.get("idempotency_key"):
             fields = {**fields, "idempotency_key": secrets.token_hex(16)}
         arguments = _checked(tool.request, fields).model_dump(exclude_unset=True)
 
-        def attempt() -> Awaitable[httpcore.Response]:
+        def sign() -> bytes:
             context = {**auth, "issued_at": int(time.time()), "nonce": secrets.token_hex(16)}
             body = {**arguments, "auth_context": context}
             try:
                 context["token"] = signing.sign(self._hmac_secret, "POST", tool.path, body)
             except ValueError as error:
                 raise InvalidRequest(f"the request cannot be sent as JSON: {error}") from None
-            content = signing.canonical_json(body)
-            return self.connections.send("POST", tool.path, _JSON, content, wait)
+            return signing.canonical_json(body)
 
-        return await self._with_retries(attempt, tool.response)
+        return sign
 
     async def call_route(
         self,
@@ -92,23 +105,23 @@ class Session:
         else:
             target, content = path, signing.canonical_json(arguments)
         headers = {**_JSON, ADMIN_TOKEN_HEADER: token}
-        return await self._with_retries(
-            lambda: self.connections.send(route.method, target, headers, content, wait),
-            route.response,
-        )
+
+        async def attempt() -> ResponseT:
+            response = await self.connections.send(route.method, target, headers, content, wait)
+            return self.parse(response, route.response)
+
+        return await self.with_retries(attempt)
 
     async def probe(self, route: Route[Any, ResponseT]) -> ResponseT:
         """One quick attempt. A probe's 503 is an answer like any other."""
         response = await self.connections.send(route.method, route.path, {}, b"", CONNECT_SECONDS)
-        return self._parse(response, route.response, success=(200, 503))
+        return self.parse(response, route.response, success=(200, 503))
 
-    async def _with_retries(
-        self, attempt: Callable[[], Awaitable[httpcore.Response]], model: type[ResponseT]
-    ) -> ResponseT:
+    async def with_retries(self, attempt: Callable[[], Awaitable[T]]) -> T:
         give_up, pause = None, _FIRST_PAUSE_SECONDS
         while True:
             try:
-                return self._parse(await attempt(), model)
+                return await attempt()
             except ComputeUnavailable:
                 give_up = give_up or time.monotonic() + self._retry_seconds
                 if time.monotonic() + pause > give_up:
@@ -116,7 +129,7 @@ class Session:
             await self.io.sleep(pause * random.uniform(0.5, 1))
             pause = min(pause * 2, _LONGEST_PAUSE_SECONDS)
 
-    def _parse(
+    def parse(
         self, response: httpcore.Response, model: type[ResponseT], success: tuple[int, ...] = (200,)
     ) -> ResponseT:
         status = response.status

@@ -78,14 +78,12 @@ class Transfers:
             target.parent.mkdir(parents=True, exist_ok=True)
             draft, digest = target.with_name(f".draft-{secrets.token_hex(8)}"), hashlib.sha256()
 
-            def write(chunk: bytes) -> None:
-                file.write(chunk)
-                digest.update(chunk)
-                self._count("download", len(chunk), total)
-
             try:
                 with draft.open("xb") as file:
-                    self._objects.get(artifact.object_key, write)
+                    for chunk in self._objects.read(artifact.object_key):
+                        file.write(chunk)
+                        digest.update(chunk)
+                        self._count("download", len(chunk), total)
                 if digest.hexdigest() != artifact.sha256:
                     raise ChecksumMismatch(f"the object {artifact.object_key} has changed")
                 if target.is_file():
@@ -164,11 +162,11 @@ def local_paths(logical_paths: Sequence[str], folder: Path) -> list[Path]:
     for path in logical_paths:
         paths.check_path(path, paths.OUTPUT_ROOTS)
         inner = path if paths.is_within(path, [clash]) else path.removeprefix(paths.WORKSPACE)
-        targets.append(folder.joinpath(*map(_fit_name, inner.split("/"))))
+        targets.append(folder.joinpath(*map(fit_name, inner.split("/"))))
     return targets
 
 
-def _fit_name(name: str) -> str:
+def fit_name(name: str) -> str:
     """Escaping can make a name longer than a file system takes."""
     encoded = name.encode()
     if len(encoded) <= paths.MAX_NAME_BYTES:

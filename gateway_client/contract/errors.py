@@ -127,6 +127,10 @@ class EnvironmentNotRunning(Conflict):
     """The environment is stopping, has stopped or never started."""
 
 
+class FileExists(Conflict):
+    """Something is already at that path."""
+
+
 class InputObjectMissing(Conflict):
     """An input is not in the object store."""
 
@@ -215,6 +219,38 @@ class ArtifactLimitExceeded(ExecServiceError):
     """Outputs are past a limit. The workspace is kept, in STOPPING_FAILED."""
 
     status = 507
+
+
+class ComputeQuotaExceeded(ExecServiceError):
+    """In the Gateway: the user's plan or balance allows no turn."""
+
+    status = 402
+
+
+class InsufficientComputeBalance(ExecServiceError):
+    """In the Gateway: the balance does not cover this. Nothing was charged."""
+
+    status = 402
+
+
+class AccountNotFound(NotFound):
+    """In the Gateway: the user has no balance."""
+
+
+class SettlementIncomplete(Conflict):
+    """In the Gateway: another program has claimed this environment's charge, and not made it."""
+
+
+class PricingConfigError(ExecServiceError):
+    """In the Gateway: pricing.json is wrong, or lacks a user's plan."""
+
+
+class MigrationFailed(ExecServiceError):
+    """In the Gateway: its tables could not be set up. The database is as it was."""
+
+
+class StorageBackendUnsupportedForCompute(ComputeUnavailable):
+    """In the Gateway: its files are in `local` storage, which the service cannot read."""
 
 
 ERRORS_BY_CODE: dict[str, type[ExecServiceError]] = {

@@ -14,6 +14,9 @@ from gateway_client.contract.fields import (
     ToolPath,
 )
 
+SIGNED_REQUEST_HEADER = "X-Signed-Request"
+CONTENT_HASH_HEADER = "X-Content-Sha256"
+
 Pattern = Annotated[ProcessText, Field(min_length=1, max_length=4096)]
 
 
@@ -75,6 +78,40 @@ class DownloadFileResponse(ResponseModel):
     sha256: str
     truncated: bool = False
     """Always false: a file past the limit is refused, never cut."""
+
+
+class StreamUploadRequest(KeyedRequest):
+    remote_path: ToolPath
+    size: Count
+    sha256: Sha256
+
+
+class StreamDownloadRequest(DownloadFileRequest):
+    max_bytes: Annotated[Count, Field(ge=1)] | None = None
+    """Refuse a larger file."""
+
+
+class DeleteFileRequest(KeyedRequest):
+    path: ToolPath
+    recursive: bool = False
+    """Needed for a folder that is not empty."""
+
+
+class DeleteFileResponse(ResponseModel):
+    deleted_count: Count
+    """Files, links and folders."""
+
+
+class MoveFileRequest(KeyedRequest):
+    source: ToolPath
+    destination: ToolPath
+    """The new path itself, not a folder to move into."""
+    overwrite: bool = False
+    """Let a file replace a file."""
+
+
+class MoveFileResponse(ResponseModel):
+    path: str
 
 
 class Listing(ResponseModel):

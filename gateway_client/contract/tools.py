@@ -16,10 +16,11 @@ class Tool(Generic[RequestT, ResponseT]):
     request: type[RequestT]
     response: type[ResponseT]
     description: str
+    folder: str = "tools"
 
     @property
     def path(self) -> str:
-        return f"/tools/{self.name}"
+        return f"/{self.folder}/{self.name}"
 
 
 CREATE_ENVIRONMENT = Tool(
@@ -100,6 +101,18 @@ DOWNLOAD_FILE = Tool(
     files.DownloadFileResponse,
     "Give a whole file as base64.",
 )
+DELETE_FILE = Tool(
+    "delete_file",
+    files.DeleteFileRequest,
+    files.DeleteFileResponse,
+    "Delete a file, a link or a folder.",
+)
+MOVE_FILE = Tool(
+    "move_file",
+    files.MoveFileRequest,
+    files.MoveFileResponse,
+    "Move or rename a file or a folder, making the folders above its new place.",
+)
 GET_RESOURCE_USAGE = Tool(
     "get_resource_usage",
     EnvironmentRequest,
@@ -116,3 +129,20 @@ SMOKE_TEST = Tool(
 TOOLS: tuple[Tool[Any, Any], ...] = tuple(
     value for value in list(globals().values()) if isinstance(value, Tool)
 )
+
+STREAM_UPLOAD = Tool(
+    "upload_file",
+    files.StreamUploadRequest,
+    files.UploadFileResponse,
+    "Make or replace a file from the raw body. The signed request is in the header"
+    f" {files.SIGNED_REQUEST_HEADER}, as base64 of its JSON.",
+    "streams",
+)
+STREAM_DOWNLOAD = Tool(
+    "download_file",
+    files.StreamDownloadRequest,
+    ResponseModel,
+    f"Give a file as the raw body, with its SHA-256 in the header {files.CONTENT_HASH_HEADER}.",
+    "streams",
+)
+STREAMS: tuple[Tool[Any, Any], ...] = (STREAM_UPLOAD, STREAM_DOWNLOAD)

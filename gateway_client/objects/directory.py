@@ -4,7 +4,7 @@ import contextlib
 import os
 import secrets
 import shutil
-from collections.abc import Callable, Iterator
+from collections.abc import Collection, Generator, Iterator
 from pathlib import Path
 from typing import BinaryIO
 
@@ -25,23 +25,34 @@ class DirectoryObjects:
             try:
                 with draft.open("xb") as file:
                     shutil.copyfileobj(content, file, CHUNK_BYTES)
+                    file.flush()
+                    os.fsync(file.fileno())
                 draft.replace(target)
             finally:
                 draft.unlink(missing_ok=True)
 
-    def get(self, key: str, write: Callable[[bytes], object]) -> None:
+    def read(self, key: str) -> Generator[bytes, None, None]:
         path = self._root / check_object_key(key)
         if not path.is_file():
             raise FileNotFound(f"there is no object {key} in {self._root}")
-        with _as_outage():
-            file = path.open("rb")
-        with file:
+        with _as_outage(), path.open("rb") as file:
             while chunk := file.read(CHUNK_BYTES):
-                write(chunk)
+                yield chunk
 
     def delete(self, key: str) -> None:
         with _as_outage():
             (self._root / check_object_key(key)).unlink(missing_ok=True)
+
+    def sizes(self, keys: Collection[str]) -> dict[str, int]:
+        found = {}
+        for key in keys:
+            with _as_outage(), contextlib.suppress(FileNotFoundError):
+                found[key] = (self._root / check_object_key(key)).stat().st_size
+        return found
+
+    def check(self) -> None:
+        with _as_outage():
+            self._root.mkdir(parents=True, exist_ok=True)
 
 
 @contextlib.contextmanager

@@ -1,11 +1,15 @@
 """Objects in an S3-compatible store. It needs the `storage` extra."""
 
 import contextlib
-from collections.abc import Callable, Iterator
+import os
+from collections.abc import Collection, Generator, Iterator
+from concurrent.futures import ThreadPoolExecutor
 from typing import BinaryIO
 
 from gateway_client.contract.errors import FileNotFound, ObjectStorageUnavailable
 from gateway_client.objects.store import CHUNK_BYTES
+
+_THREADS = 8
 
 
 class S3Objects:
@@ -28,6 +32,7 @@ class S3Objects:
         config = Config(
             signature_version="s3v4",
             connect_timeout=5,
+            max_pool_connections=40,
             retries={"mode": "standard"},
             request_checksum_calculation="when_required",
             response_checksum_validation="when_required",
@@ -52,19 +57,47 @@ class S3Objects:
         with self._as_outage():
             self._client.put_object(Bucket=self._bucket, Key=key, Body=content)
 
-    def get(self, key: str, write: Callable[[bytes], object]) -> None:
+    def read(self, key: str) -> Generator[bytes, None, None]:
         with self._as_outage():
             try:
                 body = self._client.get_object(Bucket=self._bucket, Key=key)["Body"]
             except self._client.exceptions.NoSuchKey:
                 raise FileNotFound(f"there is no object {key} in {self._bucket}") from None
             with contextlib.closing(body):
-                for chunk in body.iter_chunks(CHUNK_BYTES):
-                    write(chunk)
+                yield from body.iter_chunks(CHUNK_BYTES)
 
     def delete(self, key: str) -> None:
         with self._as_outage():
             self._client.delete_object(Bucket=self._bucket, Key=key)
+
+    def sizes(self, keys: Collection[str]) -> dict[str, int]:
+        by_folder: dict[str, list[str]] = {}
+        for key in keys:
+            by_folder.setdefault(key[: key.rfind("/") + 1], []).append(key)
+        found: dict[str, int] = {}
+        with ThreadPoolExecutor(_THREADS) as pool:
+            for sizes in pool.map(self._sizes_in_folder, by_folder.values()):
+                found |= sizes
+        return found
+
+    def check(self) -> None:
+        with self._as_outage():
+            self._client.head_bucket(Bucket=self._bucket)
+
+    def _sizes_in_folder(self, keys: list[str]) -> dict[str, int]:
+        """One listing covers up to 1,000 keys, where asking for each would take a request each."""
+        wanted, shared = set(keys), os.path.commonprefix(keys)  # noqa: RUF071
+        found: dict[str, int] = {}
+        pages = self._client.get_paginator("list_objects_v2").paginate(
+            Bucket=self._bucket, Prefix=shared, Delimiter="/"
+        )
+        with self._as_outage():
+            for page in pages:
+                listed = page.get("Contents", ())
+                found |= {each["Key"]: each["Size"] for each in listed if each["Key"] in wanted}
+                if len(found) == len(wanted):
+                    break
+        return found
 
     @contextlib.contextmanager
     def _as_outage(self) -> Iterator[None]:

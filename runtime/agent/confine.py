@@ -22,6 +22,7 @@ _STEP = os.O_PATH | os.O_DIRECTORY | os.O_NOFOLLOW
 _EXPLANATIONS: dict[int | None, tuple[type[errors.ExecServiceError], str]] = {
     errno.ENOENT: (errors.FileNotFound, "does not exist"),
     errno.ENOTDIR: (errors.WrongFileType, "has something other than a folder where one is needed"),
+    errno.ENOTEMPTY: (errors.WrongFileType, "is a folder that a command keeps filling"),
     errno.EISDIR: (errors.WrongFileType, "is a folder"),
     errno.ENXIO: (errors.WrongFileType, "is not a regular file"),
     errno.ELOOP: (errors.InvalidPath, "is a link that cannot be followed"),
@@ -61,6 +62,14 @@ def resolve(path: str, *, to_write: bool = False) -> str:
     elif not paths.is_within(real, paths.WRITABLE_ROOTS):
         raise errors.InvalidPath(f"{path} is a link to outside {', '.join(paths.TOOL_ROOTS)}")
     return real
+
+
+def resolve_entry(path: str) -> str:
+    """As `resolve` to write, but for the last name itself, even if that is a link."""
+    if path in paths.WRITABLE_ROOTS:
+        raise errors.InvalidPath(f"{path} itself cannot be deleted, moved or replaced")
+    folder, _, name = (path if os.path.lexists(path) else _respell(path)).rpartition("/")
+    return f"{resolve(folder or path, to_write=True)}/{name}"
 
 
 def input_behind(directory: int, name: str) -> str | None:

@@ -24,6 +24,7 @@ from runtime.agent.records import Reply
 MAX_LISTING_CHARACTERS = 300_000
 _MAX_PAGED_FILE_BYTES = 2**30
 _BLOCK_BYTES = 2**18
+_DRAFT = ".exec-draft-"
 
 
 class Files:
@@ -35,7 +36,7 @@ class Files:
         self, _: bytes, path: str, offset: int, limit: int, max_bytes: int
     ) -> Reply:
         with confine.explained(path), open(confine.open_file(confine.resolve(path)), "rb") as file:
-            size = _size_within(file.fileno(), _MAX_PAGED_FILE_BYTES, path)
+            size = size_within(file.fileno(), _MAX_PAGED_FILE_BYTES, path)
             total, start = await self._count_lines(file.fileno(), size, offset)
             file.seek(start)
             lines: list[bytes] = []
@@ -78,10 +79,11 @@ class Files:
                 old, new = _with_crlf(old), _with_crlf(new)
             count = content.count(old)
             if count == 0:
-                raise EditMismatch(f"old_string is not in {path}")
+                raise EditMismatch(f"old_string was not found in {path}")
             if count > 1 and not replace_all:
                 raise EditMismatch(
-                    f"old_string is in {path} {count} times; make it longer or pass replace_all"
+                    f"old_string has multiple matches: it is in {path} {count} times;"
+                    " make it longer or pass replace_all"
                 )
             if len(content) + count * (len(new) - len(old)) > max_bytes:
                 raise FileTooLarge(f"the edit would make {path} larger than {max_bytes} bytes")
@@ -137,7 +139,7 @@ def _with_crlf(text: bytes) -> bytes:
     return text.replace(b"\r\n", b"\n").replace(b"\n", b"\r\n")
 
 
-def _size_within(fd: int, max_bytes: int, path: str) -> int:
+def size_within(fd: int, max_bytes: int, path: str) -> int:
     size = os.fstat(fd).st_size
     if size > max_bytes:
         raise FileTooLarge(
@@ -149,7 +151,7 @@ def _size_within(fd: int, max_bytes: int, path: str) -> int:
 
 def _read_whole(real: str, max_bytes: int, path: str) -> bytes:
     with open(confine.open_file(real), "rb") as file:
-        return file.read(_size_within(file.fileno(), max_bytes, path))
+        return file.read(size_within(file.fileno(), max_bytes, path))
 
 
 def _require_text(content: bytes, path: str) -> None:
@@ -164,16 +166,27 @@ def _require_text(content: bytes, path: str) -> None:
         ) from None
 
 
+def mode_to_keep(directory: int, name: str) -> int | None:
+    """That of the file about to be replaced, if there is one. Raises if it may not be."""
+    try:
+        status = os.lstat(name, dir_fd=directory)
+    except FileNotFoundError:
+        return None
+    confine.require_regular(status)
+    if not status.st_mode & stat.S_IWUSR:
+        raise PermissionError(errno.EACCES, "not writable")
+    return stat.S_IMODE(status.st_mode)
+
+
+def draft_beside_root(real: str, token: str) -> str:
+    """On the same mount as `real`, in a folder that exists whether or not its own does."""
+    return f"/{real.split('/')[1]}/{_DRAFT}{token}"
+
+
 def _replace(real: str, content: bytes) -> None:
     with confine.parent_of(real, create=True) as (directory, name):
-        mode = None
-        with contextlib.suppress(FileNotFoundError):
-            status = os.lstat(name, dir_fd=directory)
-            confine.require_regular(status)
-            mode = stat.S_IMODE(status.st_mode)
-            if not mode & stat.S_IWUSR:
-                raise PermissionError(errno.EACCES, "not writable")
-        draft = f".exec-draft-{os.urandom(8).hex()}"
+        mode = mode_to_keep(directory, name)
+        draft = _DRAFT + os.urandom(8).hex()
         fd = os.open(draft, os.O_WRONLY | os.O_CREAT | os.O_EXCL, 0o644, dir_fd=directory)
         try:
             with open(fd, "wb") as file:

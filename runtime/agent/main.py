@@ -19,7 +19,9 @@ from runtime.agent.loop import Loop
 from runtime.agent.outputs import Outputs
 from runtime.agent.processes import Processes
 from runtime.agent.records import Records, Reply
+from runtime.agent.reshaping import Reshaping
 from runtime.agent.search import Searches
+from runtime.agent.streams import Streams
 
 
 class Agent:
@@ -34,6 +36,7 @@ class Agent:
         self._deadline: object = None
         self._is_halted = self._has_had_a_user = False
         files, searches, outputs = Files(loop, self._disk), Searches(loop, children), Outputs(loop)
+        reshaping, streams = Reshaping(loop, self._disk), Streams(loop, self._disk)
         # Each takes the frame's raw part, then the members of its JSON part.
         self._operations: dict[str, Callable[..., Awaitable[Reply]]] = {
             "configure": self._configure,
@@ -48,6 +51,13 @@ class Agent:
             "list_dir": files.list_dir,
             "glob": searches.glob,
             "grep": searches.grep,
+            "delete": reshaping.delete,
+            "move": reshaping.move,
+            "write_part": streams.write_part,
+            "finish_upload": streams.finish_upload,
+            "drop_upload": streams.drop_upload,
+            "describe": streams.describe,
+            "read_part": streams.read_part,
             "write_input": files.write_input,
             "link_input": files.link_input,
             "scan": outputs.scan,

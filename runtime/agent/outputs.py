@@ -22,6 +22,8 @@ from runtime.agent.records import Reply
 # Only these parts of a virtual environment are left out, since it may share a folder with results.
 _VIRTUAL_ENVIRONMENT_PARTS = ("bin", "include", "lib", "lib64", "share", "pyvenv.cfg")
 
+_BLOCK_BYTES = 2**18
+
 Found = dict[str, object]
 
 
@@ -59,14 +61,19 @@ class Outputs:
             return {}, os.pread(file.fileno(), size, offset)
 
     async def hash_file(self, _: bytes, source: str) -> Reply:
-        import hashlib  # It loads OpenSSL, which most agents never need.
-
-        digest = hashlib.sha256()
         with confine.explained("the file"), open(_open(source), "rb", buffering=0) as file:
-            while block := file.read(2**18):
-                digest.update(block)
-                await self._loop.breathe()
-        return {"sha256": digest.hexdigest()}, b""
+            size = os.fstat(file.fileno()).st_size
+            return {"sha256": await sha256_of(self._loop, file.fileno(), size)}, b""
+
+
+async def sha256_of(loop: Loop, fd: int, size: int) -> str:
+    import hashlib  # It loads OpenSSL, which most agents never need.
+
+    digest = hashlib.sha256()
+    for offset in range(0, size, _BLOCK_BYTES):
+        digest.update(os.pread(fd, min(_BLOCK_BYTES, size - offset), offset))
+        await loop.breathe()
+    return digest.hexdigest()
 
 
 def _open(source: str) -> int:

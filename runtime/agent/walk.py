@@ -5,7 +5,7 @@ from __future__ import annotations
 import contextlib
 import os
 import stat
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 
 from gateway_client.contract.paths import MAX_PATH_BYTES
 from runtime.agent import confine
@@ -35,6 +35,7 @@ class _Folder:
     def __init__(self, entry: Entry, locked: int) -> None:
         assert entry.status
         self.path = entry.path
+        self.name = entry.name
         self.status = entry.status
         self.relock = False
         mode = stat.S_IMODE(entry.status.st_mode)
@@ -80,8 +81,16 @@ class _Folder:
         self.close()
 
 
-def walk(real: str, shown_as: str, locked: int = REPORT) -> Iterator[Entry]:
-    """Yield `real` and all below it, with paths under `shown_as`. Raises if `real` is not there."""
+def walk(
+    real: str,
+    shown_as: str,
+    locked: int = REPORT,
+    on_leaving: Callable[[int, str], None] | None = None,
+) -> Iterator[Entry]:
+    """Yield `real` and all below it, with paths under `shown_as`. Raises if `real` is not there.
+
+    `on_leaving` gets each folder, by its parent's descriptor and its name, after its content.
+    """
     stack: list[_Folder] = []
     with confine.parent_of(real) as (directory, name):
         entry: Entry | None = Entry(directory, name, shown_as, os.lstat(name, dir_fd=directory))
@@ -91,8 +100,12 @@ def walk(real: str, shown_as: str, locked: int = REPORT) -> Iterator[Entry]:
                     yield entry
                     if entry.descend and not _enter(stack, entry, locked):
                         yield Entry(entry.directory, entry.name, entry.path, None)
-                elif not _leave(stack):
-                    yield Entry(-1, "", stack[-1].path, None)
+                else:
+                    left = stack[-1].name
+                    if not _leave(stack):
+                        yield Entry(-1, "", stack[-1].path, None)
+                    elif on_leaving:
+                        on_leaving(stack[-1].fd if stack else directory, left)
                 entry = stack[-1].next_entry() if stack else None
         finally:
             for folder in stack:

@@ -112,6 +112,8 @@ class LimitSettings(Settings):
     """For a file before and after `edit_file`."""
     max_transfer_bytes: Annotated[Size, Field(le=size(32, MiB))] = size(10, MiB)
     """For `write_file`, `upload_file`, `download_file` and `stdin`."""
+    max_stream_bytes: Size = size(1, GiB)
+    """For a streamed upload or download."""
     max_results: int = Field(default=1000, ge=1, le=2000)
     """For `list_dir`, `glob_files` and `grep_files`."""
     search_timeout_seconds: Annotated[Seconds, Field(le=50)] = 10

@@ -26,7 +26,7 @@ from gateway_client.contract.fields import KeyedRequest
 from runtime import operations
 from runtime.agent.records import KEY_LENGTH
 from runtime.operations import AnswerT, CommandResult, Operation
-from runtime.sandbox import DiedDuringCall, Sandbox
+from runtime.sandbox import ANSWER_SECONDS, DiedDuringCall, Sandbox
 from supervisor.environments.digest import sha256_of
 from supervisor.environments.reporting import SECONDS_BUCKETS
 from supervisor.environments.settings import LimitSettings
@@ -34,6 +34,8 @@ from supervisor.environments.sizes import require_at_most, require_small_variabl
 
 # The agent enforces a command's timeout. If it has not by this much later, it is replaced.
 _TIMEOUT_GRACE_SECONDS = 15
+# Deleting or moving may have to go through a whole disk quota of files.
+_TREE_SECONDS = 3000
 
 _CODES = {"timeout": "CommandTimeout", "disk_full": "NoSpace", "stopped": "EnvironmentStopped"}
 
@@ -46,7 +48,7 @@ _LABELLED_EXIT_CODES = (0, 1, 2, 124, 126, 127, 137)
 
 class SandboxTools:
     def __init__(self, sandbox: Sandbox, limits: LimitSettings, command_count: int) -> None:
-        self._sandbox = sandbox
+        self.sandbox = sandbox
         self._limits = limits
         self._restart_told: int | None = None
         self.command_count = command_count
@@ -69,15 +71,15 @@ class SandboxTools:
             "timeout": timeout,
             "max_output": limits.max_output_bytes if max_output is None else max_output,
         }
-        once = await _once(request, operations.RUN, job, stdin)
-        sandbox = self._sandbox
+        key = await once(request, operations.RUN, job, stdin)
+        sandbox = self.sandbox
         await sandbox.connect()
         job["restart_is_known"] = self._restart_told == sandbox.restart_count
         self.command_count += 1
         started = time.perf_counter()
         try:
             result, output = await sandbox.ask(
-                operations.RUN, job | once, stdin, patience=timeout + _TIMEOUT_GRACE_SECONDS
+                operations.RUN, job | key, stdin, patience=timeout + _TIMEOUT_GRACE_SECONDS
             )
         except ExecServiceError as error:
             _COMMANDS.labels("none", error.code).inc()
@@ -94,8 +96,8 @@ class SandboxTools:
         return response
 
     async def measure(self) -> ResourceUsage:
-        measured, _ = await self._sandbox.ask(operations.MEASURE, {})
-        limits = self._sandbox.spec.resources
+        measured, _ = await self.sandbox.ask(operations.MEASURE, {})
+        limits = self.sandbox.spec.resources
         return ResourceUsage(
             **dict(measured),
             cpu_limit=limits.cpus,
@@ -112,7 +114,7 @@ class SandboxTools:
             "limit": min(request.limit or most_lines, most_lines),
             "max_bytes": self._limits.max_read_bytes,
         }
-        lines, content = await self._sandbox.ask(operations.READ_LINES, arguments)
+        lines, content = await self.sandbox.ask(operations.READ_LINES, arguments)
         return files.ReadFileResponse(content=content.decode(errors="replace"), **dict(lines))
 
     async def write_file(self, request: files.WriteFileRequest) -> files.WriteFileResponse:
@@ -135,7 +137,7 @@ class SandboxTools:
 
     async def list_dir(self, request: files.ListDirRequest) -> files.ListDirResponse:
         arguments = {"path": request.path, "limit": self._limits.max_results}
-        return (await self._sandbox.ask(operations.LIST_DIR, arguments))[0]
+        return (await self.sandbox.ask(operations.LIST_DIR, arguments))[0]
 
     async def grep_files(self, request: files.GrepFilesRequest) -> files.GrepFilesResponse:
         return await self._search(operations.GREP, request)
@@ -157,12 +159,21 @@ class SandboxTools:
 
     async def download_file(self, request: files.DownloadFileRequest) -> files.DownloadFileResponse:
         arguments = {"path": request.remote_path, "max_bytes": self._limits.max_transfer_bytes}
-        _, content = await self._sandbox.ask(operations.READ_BYTES, arguments)
+        _, content = await self.sandbox.ask(operations.READ_BYTES, arguments)
         return files.DownloadFileResponse(
             content_base64=base64.b64encode(content).decode(),
             size=len(content),
             sha256=await sha256_of(content),
         )
+
+    async def delete_file(self, request: files.DeleteFileRequest) -> files.DeleteFileResponse:
+        arguments = request.model_dump(include={"path", "recursive"})
+        return (await self._ask_once(request, operations.DELETE, arguments, b"", _TREE_SECONDS))[0]
+
+    async def move_file(self, request: files.MoveFileRequest) -> files.MoveFileResponse:
+        arguments = request.model_dump(include={"source", "destination", "overwrite"})
+        await self._ask_once(request, operations.MOVE, arguments, b"", _TREE_SECONDS)
+        return files.MoveFileResponse(path=request.destination)
 
     async def _search(
         self,
@@ -173,7 +184,7 @@ class SandboxTools:
             "limit": self._limits.max_results,
             "timeout": self._limits.search_timeout_seconds,
         }
-        return (await self._sandbox.ask(operation, arguments))[0]
+        return (await self.sandbox.ask(operation, arguments))[0]
 
     async def _ask_once(
         self,
@@ -181,12 +192,13 @@ class SandboxTools:
         operation: Operation[AnswerT],
         arguments: dict[str, object],
         data: bytes,
+        patience: float = ANSWER_SECONDS,
     ) -> tuple[AnswerT, bytes]:
-        once = await _once(request, operation, arguments, data)
-        return await self._sandbox.ask(operation, arguments | once, data)
+        key = await once(request, operation, arguments, data)
+        return await self.sandbox.ask(operation, arguments | key, data, patience=patience)
 
 
-async def _once(
+async def once(
     request: KeyedRequest,
     operation: Operation[AnswerT],
     arguments: Mapping[str, object],

@@ -66,6 +66,7 @@ def page(transaction: Transaction, query: EnvironmentQuery) -> list[EnvironmentR
             "thread_id = ?": query.thread_id,
             "state = ?": query.state,
             "resource_class = ?": query.resource_class,
+            "idempotency_key = ?": query.idempotency_key,
             "created_at >= ?": query.created_after,
             "created_at < ?": query.created_before,
             f"(created_at, environment_id) < ({cursor})": query.before_id,

@@ -46,10 +46,11 @@ def count_pending(transaction: Transaction) -> int:
 
 
 def page(transaction: Transaction, request: PendingUsageRequest) -> PendingUsageResponse:
+    column = "environment_id" if request.environment_id else "settled"
     candidates = transaction.rows(
         "SELECT id, octet_length(output_manifest_json) AS size FROM exec_pending_usage"
-        " WHERE settled = ? AND id > ? ORDER BY id LIMIT ?",
-        *(request.settled, request.after_id, request.limit + 1),
+        f" WHERE {column} = ? AND id > ? ORDER BY id LIMIT ?",
+        *(getattr(request, column), request.after_id, request.limit + 1),
     )
     ids: list[int] = []
     room = _PAGE_BYTES

@@ -1,3 +1,5 @@
+import base64
+import hashlib
 import os
 import unicodedata
 from concurrent.futures import ThreadPoolExecutor
@@ -76,7 +78,7 @@ def test_edits_change_only_what_they_name(client, env):
     client.write_file(env, "/workspace/f", "x x\n")
     with pytest.raises(errors.EditMismatch, match="2 times"):
         client.edit_file(env, "/workspace/f", "x", "y")
-    with pytest.raises(errors.EditMismatch, match="is not in"):
+    with pytest.raises(errors.EditMismatch, match="was not found in"):
         client.edit_file(env, "/workspace/f", "z", "y")
     assert client.edit_file(env, "/workspace/f", "x", "y", replace_all=True).occurrences == 2
     assert client.read_file(env, "/workspace/f").content == "y y\n"
@@ -88,7 +90,7 @@ def test_an_edit_with_plain_newlines_keeps_a_files_crlf(client, env):
     assert client.download_file(env, "/workspace/f") == b"r\r\nt\r\n"
 
 
-def test_large_content_works_up_to_the_limits(client, env, sh):
+def test_large_content_works_up_to_the_limits(service, client, env, sh):
     client.write_file(env, "/workspace/f", "a" * 100_000 + "b" * 200_000)
     client.edit_file(env, "/workspace/f", "b" * 200_000, "c" * 200_000)
     assert client.read_file(env, "/workspace/f").content == "a" * 100_000 + "c" * 200_000
@@ -96,13 +98,19 @@ def test_large_content_works_up_to_the_limits(client, env, sh):
         client.edit_file(env, "/workspace/f", "a", "a" * 20, replace_all=True)
 
     content = os.urandom(10 * MIB)
-    client.upload_file(env, "/tmp/big", content)
-    assert client.download_file(env, "/tmp/big") == content
-    with pytest.raises(errors.PayloadTooLarge, match="content_base64"):
-        client.upload_file(env, "/tmp/big", content + b"x")
+    place = {"environment_id": env.environment_id, "remote_path": "/tmp/big"}
+
+    def upload(content):
+        digest, encoded = hashlib.sha256(content).hexdigest(), base64.b64encode(content).decode()
+        return service.post("upload_file", content_base64=encoded, sha256=digest, **place)
+
+    assert upload(content).is_success
+    downloaded = service.post("download_file", **place).json()
+    assert base64.b64decode(downloaded["content_base64"]) == content
+    refused = upload(content + b"x")
+    assert (refused.status_code, "content_base64" in refused.text) == (413, True)
     sh("echo >> /tmp/big")
-    with pytest.raises(errors.FileTooLarge):
-        client.download_file(env, "/tmp/big")
+    assert service.post("download_file", **place).json()["code"] == "FileTooLarge"
     with pytest.raises(errors.FileTooLarge):
         client.edit_file(env, "/tmp/big", "a", "b")
 

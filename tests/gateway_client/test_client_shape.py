@@ -8,7 +8,7 @@ from gateway_client.contract import tools
 
 
 def public(kind):
-    return {name for name in vars(kind) if not name.startswith("_")}
+    return {name for name in dir(kind) if not name.startswith("_")}
 
 
 def test_the_blocking_client_has_every_method():

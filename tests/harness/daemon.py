@@ -54,6 +54,11 @@ class Daemon:
         self.process = self.podman = None
         self.program = [self.account.program]
         self.variables = {"SIGNING_SECRET": self.secret, "EXECUTION_ADMIN_TOKEN": self.admin_token}
+        self.client_variables = {
+            "EXECUTION_SERVICE_URL": self.url,
+            "EXECUTION_HMAC_SECRET": self.secret,
+            "EXECUTION_ADMIN_TOKEN": self.admin_token,
+        }
 
     def __enter__(self):
         if self.runtime == "podman":
@@ -123,7 +128,8 @@ class Daemon:
         context = {"user_id": "ada", "thread_id": "t1", "issued_at": int(time.time())}
         context |= {"nonce": secrets.token_hex(8), **(auth or {})}
         body = {"auth_context": context, **fields}
-        context["token"] = signing.sign(self.secret, "POST", f"/tools/{tool}", body)
+        path = tool if tool.startswith("/") else f"/tools/{tool}"
+        context["token"] = signing.sign(self.secret, "POST", path, body)
         return body
 
     def post(self, tool, auth=None, **fields):

@@ -19,6 +19,8 @@ SOUND_FIELDS = {
         "sha256": hashlib.sha256(b"x").hexdigest(),
     },
     "download_file": {"remote_path": "/workspace/f"},
+    "move_file": {"source": "/workspace/f", "destination": "/workspace/g"},
+    "delete_file": {"path": "/workspace/g"},
     "destroy_environment": {},
 }
 

@@ -20,6 +20,8 @@ class EnvironmentQuery(AdminRequest):
     thread_id: Identifier | None = None
     state: State | None = None
     resource_class: Identifier | None = None
+    idempotency_key: Identifier | None = None
+    """That of the create. Give `user_id` with it."""
     created_after: Moment | None = None
     created_before: Moment | None = None
     limit: PageSize = 100
@@ -31,6 +33,7 @@ class EnvironmentDetail(EnvironmentStatus):
     backend_id: str
     resource_ref: str | None
     image: str
+    idempotency_key: str | None
     artifact_retry_count: int
     next_retry_at: datetime | None
     artifacts_lost: bool

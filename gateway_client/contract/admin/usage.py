@@ -14,6 +14,8 @@ class PendingUsageRequest(AdminRequest):
     settled: bool = False
     limit: PageSize = 100
     after_id: Count = 0
+    environment_id: Identifier | None = None
+    """Give only this environment's record, settled or not."""
 
 
 class UsageRecord(OutputManifest, Usage):

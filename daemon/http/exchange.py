@@ -1,0 +1,55 @@
+"""One request, and the way to answer it."""
+
+import contextlib
+from dataclasses import dataclass
+from typing import Any
+
+import trio
+from hypercorn.typing import ASGISendCallable, HTTPScope
+
+from daemon.http.bodies import BodyReader, ClientGone
+
+_LINGER_SECONDS = 5
+
+
+@dataclass
+class Exchange:
+    scope: HTTPScope
+    body: BodyReader
+    send: ASGISendCallable
+    request_id: str
+    status: int | None = None
+    """Set once the response has begun."""
+
+    async def forward(self, message: Any) -> None:
+        if message["type"] == "http.response.start":
+            self.status = message["status"]
+            message["headers"] = [*message["headers"], (b"x-request-id", self.request_id.encode())]
+        await self.send(message)
+
+    async def respond(self, status: int, content: bytes) -> None:
+        headers = [
+            (b"content-type", b"application/json"),
+            (b"content-length", b"%d" % len(content)),
+        ]
+        if self.body.is_done:
+            await self.forward(
+                {"type": "http.response.start", "status": status, "headers": headers}
+            )
+            await self.forward({"type": "http.response.body", "body": content})
+            return
+        # The client is still sending. Closing now would reset the connection and lose the answer,
+        # and Hypercorn hangs unless what it has read is taken from it.
+        headers.append((b"connection", b"close"))
+        await self.forward({"type": "http.response.start", "status": status, "headers": headers})
+        await self.forward({"type": "http.response.body", "body": content, "more_body": True})
+        with trio.move_on_after(_LINGER_SECONDS), contextlib.suppress(ClientGone):
+            await self.body.discard()
+        async with trio.open_nursery() as nursery:
+            nursery.start_soon(self._discard_quietly)
+            await self.forward({"type": "http.response.body", "body": b""})
+            nursery.cancel_scope.relative_deadline = 1
+
+    async def _discard_quietly(self) -> None:
+        with contextlib.suppress(ClientGone):
+            await self.body.discard()

@@ -1,0 +1,108 @@
+"""Moves a large file to or from an environment, a block at a time. All of it blocks."""
+
+import base64
+import hashlib
+import os
+import secrets
+import threading
+from collections.abc import Iterator, Mapping
+from concurrent.futures import CancelledError
+from functools import partial
+from pathlib import Path
+from typing import BinaryIO
+
+import httpcore
+
+from gateway_client.client.io import finish
+from gateway_client.client.session import ANSWER_SECONDS, Session
+from gateway_client.contract import files, tools
+from gateway_client.contract.errors import ChecksumMismatch
+
+_BLOCK_BYTES = 2**20
+
+
+class Stream:
+    """One transfer, over a session on BlockingIo."""
+
+    def __init__(
+        self, session: Session, auth: Mapping[str, object], fields: Mapping[str, object]
+    ) -> None:
+        self._session = session
+        self._auth = auth
+        self._fields = fields
+        self.abandoned = threading.Event()
+
+    def upload(self, source: BinaryIO) -> files.UploadFileResponse:
+        digest = hashlib.sha256()
+        for block in self._blocks(source, source.seek(0, os.SEEK_END)):
+            digest.update(block)
+        size, tool, session = source.tell(), tools.STREAM_UPLOAD, self._session
+        fields = {**self._fields, "size": size, "sha256": digest.hexdigest()}
+        sign = session.signer(tool, self._auth, fields)
+
+        async def attempt() -> files.UploadFileResponse:
+            headers = {
+                "Content-Type": "application/octet-stream",
+                "Content-Length": str(size),
+                files.SIGNED_REQUEST_HEADER: base64.b64encode(sign()).decode(),
+            }
+            content = self._blocks(source, size)
+            response = await session.connections.send(
+                "POST", tool.path, headers, content, ANSWER_SECONDS
+            )
+            return session.parse(response, tool.response)
+
+        return finish(session.with_retries(attempt))
+
+    def upload_from(self, source: Path) -> files.UploadFileResponse:
+        with source.open("rb") as file:
+            return self.upload(file)
+
+    def download(self, target: BinaryIO) -> None:
+        tool, session = tools.STREAM_DOWNLOAD, self._session
+        sign = session.signer(tool, self._auth, dict(self._fields))
+
+        async def attempt() -> None:
+            receive = partial(self._receive, target)
+            response = await session.connections.send(
+                "POST", tool.path, {}, sign(), ANSWER_SECONDS, receive
+            )
+            if response.status != 200:
+                session.parse(response, tool.response)
+
+        finish(session.with_retries(attempt))
+
+    def download_to(self, target: Path) -> None:
+        target.parent.mkdir(parents=True, exist_ok=True)
+        draft = target.with_name(f".draft-{secrets.token_hex(8)}")
+        try:
+            with draft.open("xb") as file:
+                self.download(file)
+            draft.replace(target)
+        finally:
+            draft.unlink(missing_ok=True)
+
+    def _blocks(self, source: BinaryIO, size: int) -> Iterator[bytes]:
+        source.seek(0)
+        while (left := size - source.tell()) > 0:
+            self._go_on()
+            if not (block := source.read(min(left, _BLOCK_BYTES))):
+                raise ChecksumMismatch("the file got shorter while it was sent")
+            yield block
+
+    def _receive(self, target: BinaryIO, response: httpcore.Response) -> None:
+        target.seek(0)
+        target.truncate()
+        digest = hashlib.sha256()
+        for block in response.iter_stream():
+            self._go_on()
+            digest.update(block)
+            target.write(block)
+        headers = {name.lower(): value for name, value in response.headers}
+        if headers.get(files.CONTENT_HASH_HEADER.lower().encode()) != digest.hexdigest().encode():
+            path = self._fields["remote_path"]
+            raise ChecksumMismatch(f"{path} changed while it was read, or was damaged on the way")
+
+    def _go_on(self) -> None:
+        if self.abandoned.is_set():
+            raise CancelledError
