@@ -7,8 +7,9 @@ import nox
 nox.options.default_venv_backend = "none"
 nox.options.sessions = ["lint", "types", "unit", "integration", "crashes"]
 
+INTEGRATION = ["tests/conformance", "tests/system", "tests/gateway"]
 SHELL_SCRIPTS = [
-    *(".ci/run", "scripts/build-image", "scripts/demo", "scripts/test"),
+    *(".ci/run", "scripts/build-image", "scripts/demo", "scripts/example-gateway", "scripts/test"),
     *glob("scripts/*.sh"),
     *glob("deploy/*/*.sh"),
 ]
@@ -30,14 +31,14 @@ def types(session: nox.Session) -> None:
 @nox.session
 def unit(session: nox.Session) -> None:
     """Tests that need no sandbox and no server."""
-    ignored = [f"--ignore=tests/{name}" for name in ("conformance", "system", "chaos")]
+    ignored = [f"--ignore={folder}" for folder in (*INTEGRATION, "tests/chaos")]
     session.run("pytest", "-q", *ignored, *session.posargs)
 
 
 @nox.session
 def integration(session: nox.Session) -> None:
-    """The real daemon, on every runtime, against MinIO."""
-    session.run("pytest", "-q", "tests/conformance", "tests/system", *session.posargs)
+    """The real daemon, on every runtime, against MinIO, and a Gateway on both databases."""
+    session.run("pytest", "-q", *INTEGRATION, *session.posargs)
 
 
 @nox.session
@@ -68,6 +69,6 @@ def lock(session: nox.Session) -> None:
     """Bring the lock in line with pyproject.toml. `-- --upgrade` also takes newer versions."""
     session.run(
         *("uv", "pip", "compile", "--quiet", "--universal", "--python-version=3.11"),
-        *("--no-header", "--no-annotate", "--group=dev", "pyproject.toml"),
+        *("--no-header", "--no-annotate", "--all-extras", "--group=dev", "pyproject.toml"),
         *("--output-file=requirements-dev.lock", *session.posargs),
     )

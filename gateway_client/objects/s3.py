@@ -44,7 +44,10 @@ class S3Objects:
         )
         self._bucket = bucket
         self._faults = (BotoCoreError, ClientError)
-        self._client = get_session().create_client(
+        session = get_session()
+        # No time is ever read, and parsing them is much of what a listing costs.
+        session.get_component("response_parser_factory").set_parser_defaults(timestamp_parser=str)
+        self._client = session.create_client(
             "s3",
             endpoint_url=endpoint,
             region_name=region,

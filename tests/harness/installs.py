@@ -63,16 +63,21 @@ class Installs:
         [wheel] = target.glob("*.whl")
         return wheel
 
-    def install(self, name, requirement):
+    def install(self, name, *requirements, locked=True):
         """Return the new virtual environment's `bin`."""
         venv = self.folder / name
         run("uv", "venv", "--quiet", "--python=/usr/bin/python3", venv)
+        options = ["--compile-bytecode", "--constraint", LOCK] if locked else []
         run(
-            *("uv", "pip", "install", "--quiet", "--link-mode=copy", "--compile-bytecode"),
-            *("--python", venv, "--constraint", LOCK, requirement),
+            *("uv", "pip", "install", "--quiet", "--link-mode=copy", "--python", venv),
+            *(*options, *requirements),
             cwd=self.folder,
         )
         return venv / "bin"
+
+    @cached_property
+    def client_wheel(self):
+        return self.build(CHECKOUT / "gateway_client")
 
     @cached_property
     def from_wheel(self):

@@ -70,6 +70,16 @@ class Minio:
             "object_storage.secret_key": self.secret_key,
         }
 
+    def variables(self, endpoint=None):
+        """The same, for a Gateway."""
+        return {
+            "STORAGE_BACKEND": "s3",
+            "STORAGE_S3_ENDPOINT": endpoint or self.endpoint,
+            "STORAGE_S3_BUCKET": self.bucket,
+            "STORAGE_S3_ACCESS_KEY": self.access_key,
+            "STORAGE_S3_SECRET_KEY": self.secret_key,
+        }
+
     def put(self, mount_path, content, **fields):
         key = f"inputs/{secrets.token_hex(8)}"
         self.s3.put_object(Bucket=self.bucket, Key=key, Body=content)

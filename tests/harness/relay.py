@@ -16,6 +16,7 @@ class Relay:
         self.refuse_requests_with = None
         """Answer 503 to a request that holds these bytes."""
         self.replies_to_lose = 0
+        self.lose_reply_with = None
         self.connections = 0
 
     def __enter__(self):
@@ -50,6 +51,8 @@ class Relay:
             while reply := server.recv(2**16):
                 if self.replies_to_lose:
                     self.replies_to_lose -= 1
+                    break
+                if self.lose_reply_with and self.lose_reply_with in reply:
                     break
                 client.sendall(reply)
             client.shutdown(socket.SHUT_RDWR)

@@ -1,0 +1,59 @@
+"""Minutes and money, as pure functions."""
+
+import bisect
+import calendar
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass
+from datetime import datetime
+from decimal import Decimal
+
+from gateway_client.database.columns import to_money
+
+
+@dataclass(frozen=True)
+class Claim:
+    """The most that one unsettled turn may cost."""
+
+    minutes: int
+    price: Decimal
+    kept_minutes: int = 0
+    """Free minutes that were set aside for it when the account's were cut or granted anew."""
+    is_sealed: bool = False
+    """It began before the latest grant, of which it gets nothing."""
+
+    @property
+    def uncovered(self) -> int:
+        return max(self.minutes - self.kept_minutes, 0)
+
+
+def billed_minutes(runtime_seconds: float) -> int:
+    return max(1, math.ceil(Decimal(str(runtime_seconds)) / 60))
+
+
+def worst_cost(claims: Sequence[Claim], free_minutes: int) -> Decimal:
+    """If every turn runs to its limit, and the cheapest are the ones to get the free minutes."""
+    cost = Decimal(0)
+    for claim in sorted(claims, key=lambda claim: claim.price):
+        free = 0 if claim.is_sealed else min(claim.uncovered, max(free_minutes, 0))
+        free_minutes -= free
+        cost += to_money((claim.uncovered - free) * claim.price)
+    return cost
+
+
+def affordable_minutes(
+    claims: Sequence[Claim], free_minutes: int, cash: Decimal, price: Decimal
+) -> int:
+    """The longest further turn that can be paid for, in whatever order all of them settle."""
+    alone = free_minutes + int(cash / price)
+    return bisect.bisect_right(
+        range(1, alone + 1),
+        cash,
+        key=lambda minutes: worst_cost([*claims, Claim(minutes, price)], free_minutes),
+    )
+
+
+def months_after(start: datetime, months: int) -> datetime:
+    year, month = divmod(start.year * 12 + start.month - 1 + months, 12)
+    day = min(start.day, calendar.monthrange(year, month + 1)[1])
+    return start.replace(year=year, month=month + 1, day=day)

@@ -1,0 +1,153 @@
+"""Preflight, and the holds that keep two turns from spending one balance.
+
+A hold has a lease, which the process that runs its turn keeps renewing.
+"""
+
+import logging
+import math
+from collections.abc import Collection
+from dataclasses import dataclass, replace
+from datetime import datetime
+from decimal import Decimal
+
+import sqlalchemy as sa
+from pydantic import BaseModel, Field
+
+from gateway_client.billing.accounts import Account
+from gateway_client.billing.arithmetic import Claim, affordable_minutes
+from gateway_client.billing.pricing import STARTER, Pricing
+from gateway_client.contract.errors import ComputeQuotaExceeded
+from gateway_client.database.tables import holds
+
+log = logging.getLogger(__name__)
+
+_OF_USER = sa.select(holds).where(holds.c.user_uid == sa.bindparam("uid"))
+
+
+@dataclass(frozen=True)
+class ComputeQuotaResult:
+    quota_ok: bool
+    plan: str
+    remaining_minutes: int
+    cash_balance: Decimal
+    overtime_price: Decimal
+    affordable_runtime_seconds: int
+    """What is left after the holds of the user's unsettled turns."""
+    pricing_version: str
+    reason: str | None = None
+
+
+class Prices(BaseModel):
+    """As much of a snapshot as settlement needs."""
+
+    plan: str
+    overtime_price_per_minute: Decimal = Field(gt=0)
+    currency: str
+    pricing_version: str
+    hold_id: str | None = None
+
+
+class BudgetSnapshot(Prices):
+    """It goes to the service with the create, and comes back with the usage record."""
+
+    hold_id: str
+    quota_ok: bool = True
+    remaining_minutes: int
+    cash_balance_snapshot: Decimal
+    affordable_runtime_seconds: int
+    requested_max_runtime_seconds: int | None
+    plan_hard_max_runtime_seconds: int
+    effective_max_runtime_seconds: int
+    project_id: str | None = None
+
+
+def claims_of(connection: sa.Connection, uid: str) -> dict[str, Claim]:
+    return {
+        row.hold_id: Claim(
+            row.minutes, Decimal(row.price_per_minute), row.kept_minutes, row.is_sealed
+        )
+        for row in connection.execute(_OF_USER, {"uid": uid})
+    }
+
+
+def preflight(
+    connection: sa.Connection, account: Account, pricing: Pricing, size: str, now: datetime
+) -> ComputeQuotaResult:
+    plan, price = account.plan_at(now), pricing.price_of(size)
+    free, cash = account.compute_minutes_remaining, account.cash_balance
+    refused = ComputeQuotaResult(False, plan, free, cash, price, 0, pricing.version)
+    if plan == STARTER:
+        return replace(refused, reason=f"the {STARTER} plan has no compute")
+    if free < 0 or cash < 0:
+        log.error("the user %r has a negative balance: %s minutes, %s", account.uid, free, cash)
+        return replace(refused, reason="the balance is negative")
+    claims = list(claims_of(connection, account.uid).values())
+    if minutes := affordable_minutes(claims, free, cash, price):
+        return replace(refused, quota_ok=True, affordable_runtime_seconds=minutes * 60)
+    if claims:
+        return replace(refused, reason="the balance is held for turns that are not settled yet")
+    return replace(refused, reason=f"no free minutes are left, and one more costs {price}")
+
+
+def budget(
+    quota: ComputeQuotaResult, pricing: Pricing, hold_id: str, requested_seconds: int | None
+) -> BudgetSnapshot:
+    if not quota.quota_ok:
+        raise ComputeQuotaExceeded(str(quota.reason))
+    ceiling = pricing.plan(quota.plan).max_runtime_seconds
+    return BudgetSnapshot(
+        hold_id=hold_id,
+        plan=quota.plan,
+        overtime_price_per_minute=quota.overtime_price,
+        currency=pricing.compute_pricing.currency,
+        pricing_version=pricing.version,
+        remaining_minutes=quota.remaining_minutes,
+        cash_balance_snapshot=quota.cash_balance,
+        affordable_runtime_seconds=quota.affordable_runtime_seconds,
+        requested_max_runtime_seconds=requested_seconds,
+        plan_hard_max_runtime_seconds=ceiling,
+        effective_max_runtime_seconds=min(
+            requested_seconds or ceiling, ceiling, quota.affordable_runtime_seconds
+        ),
+    )
+
+
+def place(
+    connection: sa.Connection, uid: str, thread_id: str, snapshot: BudgetSnapshot, until: datetime
+) -> None:
+    row = {
+        "hold_id": snapshot.hold_id,
+        "user_uid": uid,
+        "thread_id": thread_id,
+        "minutes": math.ceil(snapshot.effective_max_runtime_seconds / 60),
+        "price_per_minute": str(snapshot.overtime_price_per_minute),
+        "lease_until": until,
+    }
+    connection.execute(sa.insert(holds), row)
+
+
+def set_aside(connection: sa.Connection, uid: str, lapsing_minutes: int, seal: bool) -> None:
+    """Give open holds the free minutes that the account is about to lose.
+
+    A turn then costs the same whether it is settled before the change or after it.
+    """
+    claims = claims_of(connection, uid).items()
+    for hold_id, claim in sorted(claims, key=lambda pair: pair[1].price, reverse=True):
+        if not claim.is_sealed:
+            share = min(claim.uncovered, max(lapsing_minutes, 0))
+            lapsing_minutes -= share
+            change = {"kept_minutes": claim.kept_minutes + share, "is_sealed": seal}
+            connection.execute(sa.update(holds).where(holds.c.hold_id == hold_id), change)
+
+
+def renew(connection: sa.Connection, hold_ids: Collection[str], until: datetime) -> int:
+    """Return how many of them are still there."""
+    renewal = sa.update(holds).where(holds.c.hold_id.in_(hold_ids)).values(lease_until=until)
+    return connection.execute(renewal).rowcount
+
+
+def release(connection: sa.Connection, hold_id: str, if_lapsed_by: datetime | None = None) -> bool:
+    removal = sa.delete(holds).where(holds.c.hold_id == hold_id)
+    if if_lapsed_by:
+        removal = removal.where(holds.c.lease_until <= if_lapsed_by)
+    return bool(connection.execute(removal).rowcount)

@@ -1,0 +1,94 @@
+"""Grants of free minutes: the first, the monthly ones, and those of a change of plan."""
+
+from dataclasses import dataclass
+from datetime import datetime
+
+import sqlalchemy as sa
+
+from gateway_client.billing import accounts, holds
+from gateway_client.billing.accounts import Account
+from gateway_client.billing.arithmetic import months_after
+from gateway_client.billing.pricing import STARTER, Pricing
+
+
+@dataclass(frozen=True)
+class Subscription:
+    """One locked account, at one moment. The caller saves it."""
+
+    connection: sa.Connection
+    account: Account
+    pricing: Pricing
+    now: datetime
+
+    def catch_up(self) -> bool:
+        """Make the grant that is due, if one is. Unused minutes do not carry over."""
+        account = self.account
+        end = account.compute_quota_period_end
+        if end is None and account.plan_at(self.now) != STARTER:
+            # The application set the plan itself. Any minutes that it counted are left alone.
+            if not account.compute_minutes_remaining and not account.compute_minutes_used:
+                self._grant(self._minutes_of(account.plan), "backfill")
+            self._begin_period(self.now)
+            return True
+        if end is None or self.now < end:
+            return False
+        account.plan = account.compute_next_plan or account.plan
+        account.plan, account.compute_next_plan = account.plan_at(self.now), None
+        self._grant(self._minutes_of(account.plan), "monthly refresh")
+        account.compute_minutes_used = 0
+        months = 0
+        while months_after(end, months + 1) <= self.now:
+            months += 1
+        self._begin_period(months_after(end, months))
+        return True
+
+    def change(self, plan: str, expires_at: datetime | None, immediately: bool) -> None:
+        account, minutes = self.account, self._minutes_of(plan)
+        previous, remaining = account.plan_at(self.now), account.compute_minutes_remaining
+        account.compute_next_plan, account.compute_plan_expires_at = None, expires_at
+        is_downgrade = plan == STARTER or (
+            previous not in (STARTER, plan) and minutes < account.compute_quota_monthly
+        )
+        if is_downgrade and not immediately:
+            # Starter stops new turns at once. The minutes last until the period ends either way.
+            if plan == STARTER:
+                account.plan = plan
+            else:
+                account.compute_next_plan = plan
+            return
+        account.plan, account.compute_quota_monthly = plan, minutes
+        if is_downgrade and remaining > minutes:
+            self.cut(remaining - minutes)
+            self._post(minutes - remaining, "downgrade")
+        elif not is_downgrade and plan != previous and remaining < minutes:
+            self._grant(minutes, "upgrade")
+        if account.compute_quota_period_end is None:
+            self._begin_period(self.now)
+
+    def cut(self, minutes: int) -> None:
+        """Call this before taking free minutes away."""
+        holds.set_aside(self.connection, self.account.uid, minutes, seal=False)
+
+    def _grant(self, minutes: int, reason: str) -> None:
+        remaining = self.account.compute_minutes_remaining
+        holds.set_aside(self.connection, self.account.uid, remaining, seal=True)
+        self._post(minutes - remaining, reason)
+        self.account.compute_quota_refreshed_at = self.now
+
+    def _post(self, minutes: int, reason: str) -> None:
+        description = f"{reason}: {self.account.plan}, pricing {self.pricing.version}"
+        accounts.post(
+            *(self.connection, self.account, "quota_grant", self.now),
+            minutes=minutes,
+            description=description,
+        )
+
+    def _begin_period(self, start: datetime) -> None:
+        account = self.account
+        has_period = account.plan != STARTER
+        account.compute_quota_monthly = self._minutes_of(account.plan)
+        account.compute_quota_period_start = start if has_period else None
+        account.compute_quota_period_end = months_after(start, 1) if has_period else None
+
+    def _minutes_of(self, plan: str) -> int:
+        return self.pricing.plan(plan).monthly_compute_minutes

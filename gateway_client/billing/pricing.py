@@ -1,0 +1,109 @@
+"""pricing.json. The application may keep its own keys in it, except in `compute_pricing`."""
+
+import difflib
+import hashlib
+import json
+import os
+from decimal import Decimal
+from pathlib import Path
+from typing import Annotated, Any, Self
+
+from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, ValidationError, model_validator
+
+from gateway_client.contract.errors import PricingConfigError
+from gateway_client.contract.fields import describe
+
+STARTER = "starter"
+"""The plan of a new account. It cannot use compute."""
+
+LONGEST_RUN_SECONDS = 10**8
+MOST_MINUTES = 10**8
+
+
+def _no_switch(value: object) -> object:
+    if isinstance(value, bool):
+        raise ValueError("must be a number")
+    return value
+
+
+Rate = Annotated[Decimal, Field(gt=0, le=10**6, decimal_places=12)]
+Whole = Annotated[int, BeforeValidator(_no_switch)]
+
+
+class Plan(BaseModel):
+    monthly_compute_minutes: Whole = Field(ge=0, le=MOST_MINUTES)
+    max_runtime_seconds: Whole = Field(default=3600, ge=60, le=LONGEST_RUN_SECONDS)
+
+    @model_validator(mode="before")
+    @classmethod
+    def _refuse_near_misses(cls, given: Any) -> Any:
+        for name in set(given) - set(cls.model_fields) if isinstance(given, dict) else ():
+            if meant := difflib.get_close_matches(name.lower(), cls.model_fields, 1, 0.85):
+                raise ValueError(f"{name} is not a known name; is it {meant[0]}?")
+        return given
+
+
+class ComputePricing(BaseModel):
+    model_config = ConfigDict(extra="forbid", coerce_numbers_to_str=True, str_strip_whitespace=True)
+
+    version: str = Field(min_length=1)
+    overtime_price_per_minute: Rate
+    currency: str = Field(default="CNY", min_length=1)
+    resource_class_multipliers: dict[str, Rate] = Field(default_factory=dict)
+
+
+class Pricing(BaseModel):
+    compute_pricing: ComputePricing
+    plans: dict[str, Plan]
+
+    @classmethod
+    def load(cls, path: str | os.PathLike[str]) -> Self:
+        """Without a `version`, it is the start of the file's SHA-256."""
+        try:
+            content = Path(path).read_bytes()
+            document = json.loads(content, parse_float=Decimal, object_pairs_hook=_without_repeats)
+        except (OSError, ValueError, RecursionError) as error:
+            raise PricingConfigError(f"{path} cannot be read as JSON: {error}") from None
+        prices = document.get("compute_pricing") if isinstance(document, dict) else None
+        given = ""
+        if isinstance(prices, dict):
+            if prices.get("version") is None:
+                prices["version"] = hashlib.sha256(content).hexdigest()[:8]
+            price = prices.get("overtime_price_per_minute")
+            given = f" (version {prices['version']}, overtime_price_per_minute {price})"
+        try:
+            return cls.model_validate(document)
+        except ValidationError as error:
+            raise PricingConfigError(f"{path}{given}: {'; '.join(describe(error))}") from None
+
+    @property
+    def version(self) -> str:
+        return self.compute_pricing.version
+
+    def price_of(self, resource_class: str) -> Decimal:
+        """Of a minute beyond the free ones."""
+        prices = self.compute_pricing
+        multiplier = prices.resource_class_multipliers.get(resource_class, 1)
+        return prices.overtime_price_per_minute * multiplier
+
+    def plan(self, name: str) -> Plan:
+        if name == STARTER:
+            return Plan(monthly_compute_minutes=0)
+        if name not in self.plans:
+            raise PricingConfigError(f"pricing version {self.version} has no plan {name!r}")
+        return self.plans[name]
+
+    @model_validator(mode="after")
+    def _keep_starter_empty(self) -> Self:
+        if STARTER in self.plans and self.plans[STARTER].monthly_compute_minutes:
+            raise ValueError(f"plans.{STARTER}: cannot use compute, so its minutes must be 0")
+        return self
+
+
+def _without_repeats(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
+    found: dict[str, Any] = {}
+    for name, value in pairs:
+        if name in found:
+            raise ValueError(f"{name} is given twice")
+        found[name] = value
+    return found

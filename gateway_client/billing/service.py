@@ -1,0 +1,212 @@
+"""What an application calls. Each method is one transaction."""
+
+import logging
+import secrets
+from collections.abc import Callable
+from datetime import datetime, timedelta
+from decimal import Decimal, InvalidOperation
+from typing import TypeVar
+
+import sqlalchemy as sa
+
+from gateway_client.billing import accounts, holds, settlement
+from gateway_client.billing.accounts import Account
+from gateway_client.billing.arithmetic import worst_cost
+from gateway_client.billing.holds import BudgetSnapshot, ComputeQuotaResult
+from gateway_client.billing.plans import Subscription
+from gateway_client.billing.pricing import LONGEST_RUN_SECONDS, MOST_MINUTES, STARTER, Pricing
+from gateway_client.billing.settlement import Charge
+from gateway_client.contract.admin.usage import UsageRecord
+from gateway_client.contract.errors import (
+    InsufficientComputeBalance,
+    InvalidRequest,
+    PricingConfigError,
+)
+from gateway_client.database import tables
+from gateway_client.database.columns import LARGEST_AMOUNT, to_money, utc_now
+from gateway_client.database.engine import Database
+from gateway_client.database.names import check_id, check_text
+
+T = TypeVar("T")
+Amount = Decimal | int | str
+
+log = logging.getLogger(__name__)
+
+
+class Billing:
+    def __init__(
+        self, database: Database, pricing: Pricing, clock: Callable[[], datetime] = utc_now
+    ) -> None:
+        self._database = database
+        self._clock = clock
+        self.pricing = pricing
+        """It may be replaced at any time. Turns that have begun keep their prices."""
+
+    @property
+    def hold_prefix(self) -> str:
+        return f"turn_{self._database.installation_id}_"
+
+    async def account(self, user_id: str) -> Account:
+        """A user who has none gets one, on the starter plan. So it is with the methods below."""
+        return await self._with(user_id, lambda held: held.account)
+
+    async def change_plan(
+        self,
+        user_id: str,
+        plan: str,
+        *,
+        expires_at: datetime | None = None,
+        immediately: bool = False,
+    ) -> Account:
+        """Also a first subscription, or a renewal. A downgrade waits unless `immediately`."""
+        if plan != STARTER and plan not in self.pricing.plans:
+            raise InvalidRequest(f"plan: must be one of {', '.join(self.pricing.plans)}")
+
+        def work(held: Subscription) -> Account:
+            held.change(plan, expires_at, immediately)
+            accounts.save(held.connection, held.account)
+            return held.account
+
+        return await self._with(user_id, work)
+
+    async def top_up(self, user_id: str, amount: Amount, *, idempotency_key: str) -> Account:
+        """Use the payment's id as the key, so that a repeated notice credits it once."""
+        if (cash := _money(amount)) <= 0:
+            raise InvalidRequest("amount: must be more than 0")
+        return await self._post(user_id, "recharge", idempotency_key, cash, 0, None)
+
+    async def adjust(
+        self,
+        user_id: str,
+        *,
+        cash: Amount = 0,
+        minutes: int = 0,
+        actor: str,
+        reason: str,
+        idempotency_key: str,
+    ) -> Account:
+        """An administrator's correction, up or down. It cannot take cash that is held."""
+        if type(minutes) is not int or abs(minutes) > MOST_MINUTES:
+            raise InvalidRequest(f"minutes: must be a whole number, at most {MOST_MINUTES}")
+        note = check_text("reason", f"{actor}: {reason}")
+        key = idempotency_key
+        return await self._post(user_id, "admin_adjustment", key, _money(cash), minutes, note)
+
+    async def preflight(self, user_id: str, resource_class: str = "small") -> ComputeQuotaResult:
+        """What a turn could afford now. It holds nothing."""
+        return await self._with(user_id, lambda held: _preflight(held, resource_class))
+
+    async def place_hold(
+        self,
+        user_id: str,
+        thread_id: str,
+        *,
+        lease: timedelta,
+        resource_class: str = "small",
+        max_runtime_seconds: int | None = None,
+    ) -> BudgetSnapshot:
+        """Hold the cost of the longest turn that is allowed, or raise ComputeQuotaExceeded."""
+        check_id("thread_id", thread_id)
+        wanted = max_runtime_seconds
+        if wanted is not None and not (type(wanted) is int and 60 <= wanted <= LONGEST_RUN_SECONDS):
+            raise InvalidRequest("max_runtime_seconds: must be a whole number, at least 60")
+
+        def work(held: Subscription) -> BudgetSnapshot:
+            hold_id = self.hold_prefix + secrets.token_hex(12)
+            budget = holds.budget(_preflight(held, resource_class), held.pricing, hold_id, wanted)
+            holds.place(held.connection, user_id, thread_id, budget, held.now + lease)
+            return budget
+
+        return await self._with(user_id, work)
+
+    async def settle(self, record: UsageRecord) -> Charge:
+        """However often it is called for one environment, and from wherever, it charges once."""
+        return await self._database.transact(settlement.settle, record, self.pricing, self._clock())
+
+    async def charges(self, user_id: str, limit: int = 100) -> list[Charge]:
+        """The newest first."""
+        usage = tables.usage_log
+        query = sa.select(usage).where(usage.c.user_uid == check_id("user_id", user_id))
+        newest = query.order_by(usage.c.created_at.desc(), usage.c.id.desc()).limit(limit)
+        return [Charge.of(row, already_settled=True) for row in await self._database.rows(newest)]
+
+    async def refresh_quotas(self) -> int:
+        """Make the first and the monthly grants that are due. Return for how many accounts."""
+        await self._database.transact(accounts.name_all_by_number)
+        end, plan = tables.balances.c.compute_quota_period_end, tables.balances.c.plan
+        is_due = (end <= self._clock()) | (end.is_(None) & (plan != STARTER))
+        uid = tables.users.c.uid
+        count = 0
+        for row in await self._database.rows(
+            sa.select(uid).join(tables.balances).where(is_due, uid.is_not(None))
+        ):
+            try:
+                await self.account(row["uid"])
+                count += 1
+            except (PricingConfigError, InvalidRequest) as error:
+                log.error("the minutes of %r were not refreshed: %s", row["uid"], error)
+        return count
+
+    async def _post(
+        self, user_id: str, kind: str, key: str, cash: Decimal, minutes: int, note: str | None
+    ) -> Account:
+        key = f"{kind}:{check_id('idempotency_key', key)}"
+
+        def work(held: Subscription) -> Account:
+            connection, account = held.connection, held.account
+            if accounts.is_posted(connection, account, key, cash, minutes):
+                return account
+            if minutes < 0:
+                held.cut(-minutes)
+            accounts.post(
+                *(connection, account, kind, held.now),
+                cash=cash,
+                minutes=minutes,
+                key=key,
+                source_type="manual",
+                description=note,
+            )
+            account.compute_quota_adjustment += minutes
+            free = account.compute_minutes_remaining
+            if minutes < 0 and free < 0:
+                raise InsufficientComputeBalance(f"only {free - minutes} minutes are left")
+            owed = worst_cost(list(holds.claims_of(connection, user_id).values()), free)
+            if cash < 0 and account.cash_balance < owed:
+                raise InsufficientComputeBalance(
+                    f"the balance is {account.cash_balance - cash}, of which {owed} is held"
+                )
+            accounts.save(connection, account)
+            return account
+
+        return await self._with(user_id, work)
+
+    async def _with(self, user_id: str, work: Callable[[Subscription], T]) -> T:
+        """Lock the account and make any grant that is due, so that none waits for the sweep."""
+        check_id("user_id", user_id)
+
+        def transaction(connection: sa.Connection) -> T:
+            account = accounts.lock_or_open(connection, user_id)
+            held = Subscription(connection, account, self.pricing, self._clock())
+            if held.catch_up():
+                accounts.save(connection, account)
+            return work(held)
+
+        return await self._database.transact(transaction)
+
+
+def _preflight(held: Subscription, resource_class: str) -> ComputeQuotaResult:
+    return holds.preflight(held.connection, held.account, held.pricing, resource_class, held.now)
+
+
+def _money(amount: Amount) -> Decimal:
+    try:
+        if type(amount) in (Decimal, int, str):
+            exact = Decimal(amount)
+            if abs(exact) <= LARGEST_AMOUNT and to_money(exact) == exact:
+                return to_money(exact)
+    except InvalidOperation:
+        pass
+    raise InvalidRequest(
+        f"{amount!r:.40} is not an amount: it must be a Decimal, an int or a text, and no float,"
+        f" with at most 6 decimal places and at most {LARGEST_AMOUNT}"
+    )

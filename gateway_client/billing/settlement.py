@@ -1,0 +1,108 @@
+"""Charges one environment: its log row, the balance, the ledger and its hold, all or none."""
+
+from dataclasses import dataclass, fields
+from datetime import datetime
+from decimal import Decimal
+from typing import Any, Self
+
+import sqlalchemy as sa
+
+from gateway_client.billing import accounts, holds
+from gateway_client.billing.arithmetic import Claim, billed_minutes
+from gateway_client.billing.holds import Prices
+from gateway_client.billing.pricing import Pricing
+from gateway_client.contract.admin.usage import UsageRecord
+from gateway_client.contract.errors import InsufficientComputeBalance, SettlementIncomplete
+from gateway_client.database.columns import to_money
+from gateway_client.database.tables import usage_log
+
+_EARLIER = sa.select(usage_log).where(usage_log.c.environment_id == sa.bindparam("id"))
+
+
+@dataclass(frozen=True)
+class Charge:
+    already_settled: bool
+    """An earlier call made the charge, and this one changed nothing."""
+    environment_id: str
+    thread_id: str
+    plan: str
+    runtime_seconds: float
+    compute_minutes: int
+    overtime_minutes: int
+    overtime_charged: Decimal
+    currency: str
+    quota_remaining: int
+    created_at: datetime
+
+    @classmethod
+    def of(cls, row: Any, already_settled: bool) -> Self:
+        return cls(already_settled, *(row[each.name] for each in fields(cls)[1:]))
+
+
+def settle(
+    connection: sa.Connection, record: UsageRecord, pricing: Pricing, now: datetime
+) -> Charge:
+    account = accounts.lock(connection, record.user_id)
+    if earlier := connection.execute(_EARLIER, {"id": record.environment_id}).mappings().first():
+        if earlier["settlement_status"] != "settled":
+            raise SettlementIncomplete(
+                f"{record.environment_id} is {earlier['settlement_status']} in compute_usage_log"
+            )
+        return Charge.of(earlier, already_settled=True)
+    prices = _prices(record, account.plan, pricing)
+    price, minutes = prices.overtime_price_per_minute, billed_minutes(record.runtime_seconds)
+    claim = holds.claims_of(connection, account.uid).get(prices.hold_id or "", Claim(0, price))
+    uncovered = max(minutes - claim.kept_minutes, 0)
+    free = 0 if claim.is_sealed else min(uncovered, max(account.compute_minutes_remaining, 0))
+    overtime = uncovered - free
+    amount = to_money(overtime * price)
+    if amount and amount > account.cash_balance:
+        raise InsufficientComputeBalance(
+            f"{record.environment_id} costs {amount} {prices.currency},"
+            f" and {record.user_id!r} has {account.cash_balance}"
+        )
+    account.compute_minutes_remaining -= free
+    account.compute_minutes_used += minutes
+    account.compute_minutes_lifetime += minutes
+    account.compute_overtime_charged += amount
+    account.total_spent += amount
+    row = {
+        **record.model_dump(include={"environment_id", "thread_id", "runtime_seconds"}),
+        "user_id_int": account.user_id,
+        "user_uid": account.uid,
+        "plan": prices.plan,
+        "compute_minutes": minutes,
+        "quota_minutes": free,
+        "overtime_minutes": overtime,
+        "quota_remaining": account.compute_minutes_remaining,
+        "overtime_charged": amount,
+        "currency": prices.currency,
+        "pricing_snapshot": prices.model_dump_json(),
+        "settlement_status": "settled",
+        "created_at": now,
+    }
+    connection.execute(sa.insert(usage_log), row)
+    if amount:
+        accounts.post(
+            *(connection, account, "compute_overtime", now),
+            cash=-amount,
+            key=f"compute:{account.uid}:{record.thread_id}:{record.environment_id}",
+            source_type="compute_usage",
+            description=f"{overtime} min of {record.resource_class} at {price}",
+        )
+    accounts.save(connection, account)
+    if prices.hold_id:
+        holds.release(connection, prices.hold_id)
+    return Charge.of(row, already_settled=False)
+
+
+def _prices(record: UsageRecord, plan: str, pricing: Pricing) -> Prices:
+    """Those of the preflight. An environment that had none is charged today's."""
+    today = {
+        "plan": plan,
+        "overtime_price_per_minute": pricing.price_of(record.resource_class),
+        "currency": pricing.compute_pricing.currency,
+        "pricing_version": pricing.version,
+    }
+    given = {name: value for name, value in (record.budget_snapshot or {}).items() if value}
+    return Prices.model_validate(today | given)

@@ -1,0 +1,1 @@
+"""The Gateway's own database: PostgreSQL in production, SQLite when nothing is set up."""

@@ -1,0 +1,57 @@
+"""Column types that mean the same on both databases."""
+
+from datetime import UTC, datetime
+from decimal import ROUND_HALF_UP, Decimal
+from typing import Any
+
+from sqlalchemy import DateTime, Dialect, Numeric, Text, TypeDecorator
+from sqlalchemy.types import TypeEngine
+
+from gateway_client.contract.errors import InvalidRequest
+
+LARGEST_AMOUNT = Decimal("999999.999999")
+_SMALLEST_AMOUNT = Decimal("0.000001")
+
+
+def to_money(amount: Decimal) -> Decimal:
+    return amount.quantize(_SMALLEST_AMOUNT, ROUND_HALF_UP)
+
+
+def utc_now() -> datetime:
+    return datetime.now(UTC)
+
+
+class Money(TypeDecorator[Decimal]):
+    """NUMERIC(12,6). SQLite would make a float of that, so there it is the number's text.
+
+    So sums and comparisons of money are made in Python, never in SQL.
+    """
+
+    impl = Numeric(12, 6)
+    cache_ok = True
+
+    def load_dialect_impl(self, dialect: Dialect) -> TypeEngine[Any]:
+        return Text() if dialect.name == "sqlite" else Numeric(12, 6)
+
+    def process_bind_param(self, value: Decimal | None, dialect: Dialect) -> Decimal | str | None:
+        if value is None:
+            return None
+        if abs(value) > LARGEST_AMOUNT:
+            raise InvalidRequest(f"{value} is more than the largest amount, {LARGEST_AMOUNT}")
+        return str(to_money(value)) if dialect.name == "sqlite" else to_money(value)
+
+    def process_result_value(self, value: Any, dialect: Dialect) -> Decimal | None:
+        return None if value is None else to_money(Decimal(value))
+
+
+class UtcTime(TypeDecorator[datetime]):
+    impl = DateTime(timezone=True)
+    cache_ok = True
+
+    def process_bind_param(self, value: datetime | None, dialect: Dialect) -> datetime | None:
+        if value and value.tzinfo is None:
+            raise InvalidRequest(f"the time {value} needs a time zone")
+        return value and value.astimezone(UTC)
+
+    def process_result_value(self, value: datetime | None, dialect: Dialect) -> datetime | None:
+        return value.replace(tzinfo=UTC) if value and value.tzinfo is None else value

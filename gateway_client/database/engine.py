@@ -1,0 +1,139 @@
+"""Opens the database, and runs whole transactions on it."""
+
+import contextlib
+import sqlite3
+import threading
+import time
+from collections.abc import Callable, Iterator
+from functools import partial
+from pathlib import Path
+from typing import Any, Concatenate, ParamSpec, TypeVar
+
+import anyio.to_thread
+import sqlalchemy as sa
+
+from gateway_client.contract.errors import DatabaseUnavailable, ExecServiceError, MigrationFailed
+from gateway_client.database.migrations import migrate
+
+P = ParamSpec("P")
+T = TypeVar("T")
+
+_LOCK_SECONDS = 25
+
+
+class Database:
+    """Threads may share one, and any number of processes may have the same database open."""
+
+    def __init__(self, url: str) -> None:
+        """`url` is `postgresql://...` or `sqlite:///PATH`. Nothing is opened yet."""
+        try:
+            parsed = sa.make_url(url)
+        except (sa.exc.ArgumentError, ValueError):
+            parsed = sa.URL.create("unknown")
+        self._file: Path | None = None
+        if parsed.get_backend_name() in ("postgresql", "postgres"):
+            self.engine = _postgresql(parsed)
+        elif parsed.get_backend_name() == "sqlite" and parsed.database not in (
+            None,
+            "",
+            ":memory:",
+        ):
+            self._file = Path(parsed.database or "")
+            self.engine = _sqlite(parsed)
+        else:
+            raise ValueError("the database's URL must be postgresql://... or sqlite:///PATH")
+        # SQLite's own waiting is by polling, which starves some of many threads.
+        self._turn = threading.Lock() if self._file else contextlib.nullcontext()
+        self.installation_id = ""
+
+    async def open(self) -> None:
+        await anyio.to_thread.run_sync(self.migrate)
+
+    def close(self) -> None:
+        self.engine.dispose()
+
+    async def transact(
+        self, work: Callable[Concatenate[sa.Connection, P], T], /, *args: P.args, **kwargs: P.kwargs
+    ) -> T:
+        """Run `work` as one transaction, in a thread, on a connection of its own."""
+        return await anyio.to_thread.run_sync(partial(self.run, work, *args, **kwargs))
+
+    def run(
+        self, work: Callable[Concatenate[sa.Connection, P], T], /, *args: P.args, **kwargs: P.kwargs
+    ) -> T:
+        """The same, for code that is in a thread already."""
+        with self._turn, _translated(), self.engine.begin() as connection:
+            if self._file:
+                connection.exec_driver_sql("BEGIN IMMEDIATE")
+            return work(connection, *args, **kwargs)
+
+    async def rows(self, query: sa.Executable) -> list[sa.RowMapping]:
+        return await anyio.to_thread.run_sync(self.read, query)
+
+    def read(self, query: sa.Executable) -> list[sa.RowMapping]:
+        """It waits for no writer."""
+        with _translated(), self.engine.connect() as connection:
+            return list(connection.execute(query).mappings())
+
+    def migrate(self) -> None:
+        """Make or upgrade the tables."""
+        if self._file:
+            self._file.parent.mkdir(mode=0o700, parents=True, exist_ok=True)
+        try:
+            self.installation_id = self.run(migrate)
+        except sa.exc.DatabaseError as error:
+            raise MigrationFailed(f"the tables could not be set up: {error.orig}") from error
+
+
+def _postgresql(url: sa.URL) -> sa.Engine:
+    # A statement after a lock must see what the lock's last holder committed.
+    engine = sa.create_engine(
+        url.set(drivername="postgresql+psycopg"),
+        isolation_level="READ COMMITTED",
+        pool_pre_ping=True,
+        hide_parameters=True,
+        connect_args={} if "connect_timeout" in url.query else {"connect_timeout": 10},
+    )
+
+    @sa.event.listens_for(engine, "connect")
+    def configure(connection: Any, _: object) -> None:
+        connection.execute(f"SET TIME ZONE 'UTC'; SET lock_timeout = '{_LOCK_SECONDS}s'")
+        connection.commit()
+
+    return engine
+
+
+def _sqlite(url: sa.URL) -> sa.Engine:
+    # The driver would begin a transaction only at its first write, and none for a migration.
+    arguments = {"isolation_level": None, "timeout": _LOCK_SECONDS}
+    engine = sa.create_engine(
+        url.set(drivername="sqlite"), connect_args=arguments, hide_parameters=True
+    )
+
+    @sa.event.listens_for(engine, "connect")
+    def configure(connection: sqlite3.Connection, _: object) -> None:
+        connection.execute("PRAGMA synchronous = FULL")
+        # This one statement does not wait for a lock, and processes often start together.
+        for _attempt in range(20 * _LOCK_SECONDS):
+            try:
+                connection.execute("PRAGMA journal_mode = WAL")
+                return
+            except sqlite3.OperationalError as error:
+                if error.sqlite_errorname != "SQLITE_BUSY":
+                    raise
+                time.sleep(0.05)
+
+    return engine
+
+
+@contextlib.contextmanager
+def _translated() -> Iterator[None]:
+    try:
+        yield
+    except (sa.exc.OperationalError, sa.exc.InterfaceError, sa.exc.TimeoutError) as error:
+        cause = getattr(error, "orig", error)
+        raise DatabaseUnavailable(f"the Gateway's database failed: {cause}") from error
+    except sa.exc.StatementError as error:
+        if isinstance(error.orig, ExecServiceError):
+            raise error.orig from None
+        raise
