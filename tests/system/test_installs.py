@@ -33,7 +33,7 @@ def test_an_installed_service_runs_a_job(request, installs, tmp_path, source):
 
 
 def test_the_client_installs_and_works_alone(installs, service):
-    programs = installs.install("client", installs.build(CHECKOUT / "gateway_client"))
+    programs = installs.install("client", installs.client_wheel)
     script = f"""
 from importlib.util import find_spec
 from gateway_client import SyncComputeClient
@@ -43,3 +43,23 @@ with client.job() as job:
 print([name for name in ("daemon", "supervisor", "runtime", "workers", "trio") if find_spec(name)])
 """
     assert run(programs / "python", "-I", "-c", script) == "hi\n[]\n"
+
+
+def test_a_gateway_needs_no_server_dependency(installs, minio, tmp_path):
+    programs = installs.install("gateway", f"{installs.client_wheel}[storage]")
+    script = """
+import asyncio
+from importlib.util import find_spec
+from gateway_client.gateway import Gateway
+
+async def main():
+    gateway = Gateway.from_env()
+    async with gateway.lifespan():
+        print((await gateway.storage.put_file("ada", "f", b"x")).logical_path)
+
+asyncio.run(main())
+servers = "daemon runtime trio quart hypercorn podman apsw aiobotocore structlog deepagents"
+print([name for name in servers.split() if find_spec(name)])
+"""
+    said = run(programs / "python", "-I", "-c", script, env=minio.variables(), cwd=tmp_path)
+    assert said == "/__global__/f\n[]\n"

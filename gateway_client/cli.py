@@ -1,0 +1,94 @@
+"""`exec-gateway`: one-off work on the Gateway's database and files, with its own variables."""
+
+import argparse
+import os
+import sys
+from collections import Counter
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+from gateway_client.contract.errors import ComputeUnavailable, ExecServiceError
+
+if TYPE_CHECKING:
+    from gateway_client.storage.contents import Contents
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(prog="exec-gateway", description=__doc__)
+    commands = parser.add_subparsers(dest="command", required=True)
+    commands.add_parser("migrate", help="make or upgrade the tables, as every start does")
+    commands.add_parser("move-local", help="copy files from local storage to the present store")
+    bring = commands.add_parser("import", help="store the files of an existing data folder")
+    bring.add_argument("folder", type=Path, help="holds USER/THREAD/... and USER/__global__/...")
+    bring.add_argument("--dry-run", action="store_true", help="only list what would be imported")
+    arguments = parser.parse_args()
+    try:
+        if arguments.command == "import":
+            is_done = _import(arguments.folder, arguments.dry_run)
+        else:
+            is_done = _move_local() if arguments.command == "move-local" else bool(_open())
+    except ImportError as error:
+        sys.exit(f"error: {error}; install the client with its `storage` extra")
+    except (ExecServiceError, ValueError, OSError) as error:
+        sys.exit(f"error: {error}")
+    sys.exit(not is_done)
+
+
+def _open() -> "Contents":
+    from gateway_client.client.environ import objects_from
+    from gateway_client.database.engine import Database
+    from gateway_client.gateway.settings import GatewaySettings
+    from gateway_client.storage import StorageService
+
+    settings = GatewaySettings.from_env(os.environ)
+    objects = None if settings.storage_backend == "local" else objects_from(os.environ)
+    database = Database(settings.database_url)
+    database.migrate()
+    return StorageService(database, settings, objects).contents
+
+
+def _import(folder: Path, is_dry_run: bool) -> bool:
+    from gateway_client.storage import importing
+
+    if not folder.is_dir():
+        raise ValueError(f"{folder} is not a folder")
+    items = list(importing.plan(folder.resolve()))
+    contents = None if is_dry_run else _open()
+    total = sum(item.found.size for item in items if item.scope)
+    outcomes: Counter[str] = Counter()
+    for number, item in enumerate(items, 1):
+        outcome = f"left out: {item.found.fault}"
+        if item.scope:
+            place = f"{item.scope.owner}, {item.scope.thread_id or 'global'}, {item.logical_path}"
+            try:
+                outcome = importing.bring_in(contents, item) if contents else "to import"
+                outcome += f": {place}"
+            except ComputeUnavailable:
+                raise
+            except (ExecServiceError, OSError) as error:
+                outcome = f"left out: {error}"
+        outcomes[outcome.partition(":")[0]] += 1
+        _say(f"[{number}/{len(items)}] {item.found.path} ({item.found.size} bytes) {outcome}")
+    _say(", ".join([f"{total} bytes", *(f"{count} {name}" for name, count in outcomes.items())]))
+    return not outcomes["left out"]
+
+
+def _move_local() -> bool:
+    contents = _open()
+    if contents.settings.storage_backend == "local":
+        raise ValueError("first set STORAGE_BACKEND to s3 or directory")
+    versions, failures = contents.local_versions(), 0
+    for number, record in enumerate(versions, 1):
+        outcome = "moved"
+        try:
+            contents.move_to_store(record)
+        except ComputeUnavailable:
+            raise
+        except ExecServiceError as error:
+            outcome, failures = f"left out: {error}", failures + 1
+        _say(f"[{number}/{len(versions)}] {record.owner_user_id} {record.logical_path} {outcome}")
+    return not failures
+
+
+def _say(line: str) -> None:
+    print("".join(each if each.isprintable() else ascii(each)[1:-1] for each in line), flush=True)

@@ -1,0 +1,112 @@
+"""From a usage record to files and a charge. A turn and the poll loop both come through here.
+
+Every step can be repeated, so a crash between any two leaves the rest to the next round.
+"""
+
+import logging
+from dataclasses import dataclass, field
+
+import anyio
+
+from gateway_client.billing import Billing, Charge
+from gateway_client.client.compute import ComputeClient
+from gateway_client.contract.admin import routes
+from gateway_client.contract.admin.usage import UsageRecord
+from gateway_client.contract.errors import (
+    AccountNotFound,
+    DatabaseUnavailable,
+    InsufficientComputeBalance,
+)
+from gateway_client.gateway.counters import Counters
+from gateway_client.storage import FileRecord, StorageService
+
+log = logging.getLogger(__name__)
+
+_PAGE = 50
+_RECORD_SECONDS = 30
+
+
+@dataclass
+class Closed:
+    files: list[FileRecord] = field(default_factory=list)
+    """New files, new versions and conflict copies."""
+    charge: Charge | None = None
+    problems: list[str] = field(default_factory=list)
+    """What is not finished or was lost, in words for the user. The former is retried by itself."""
+
+
+@dataclass(frozen=True)
+class Closer:
+    compute: ComputeClient
+    storage: StorageService
+    billing: Billing
+    counters: Counters
+    max_registration_failures: int
+
+    async def close(self, record: UsageRecord, outcome: Closed, wants_files: bool = False) -> None:
+        """Files come first, so that nobody pays for results that they cannot see yet."""
+        is_due = wants_files or not record.artifacts_registered
+        if is_due and not await self._register(record, outcome):
+            return
+        try:
+            outcome.charge = await self.billing.settle(record)
+        except BaseException:
+            self.counters.settlement_failures += 1
+            raise
+        self.counters.settlements += not outcome.charge.already_settled
+        await self.compute.mark_usage_settled(usage_ids=[record.id])
+
+    async def poll(self) -> int:
+        """Go through every unsettled record once, and return how many were charged."""
+        count: int = 0
+        after_id: int | None = 0
+        while after_id is not None:
+            page = await self.compute.list_pending_usage(limit=_PAGE, after_id=after_id)
+            for record in filter(self._is_ours, page.records):
+                count += await self._try(record)
+            after_id = page.next_after_id
+        return count
+
+    async def _try(self, record: UsageRecord) -> bool:
+        """One record's failure holds up no other."""
+        outcome = Closed()
+        try:
+            with anyio.fail_after(_RECORD_SECONDS):
+                await self.close(record, outcome)
+        except (InsufficientComputeBalance, AccountNotFound) as error:
+            log.warning("%s stays unsettled: %s", record.environment_id, error)
+        except Exception:
+            log.exception("%s could not be settled", record.environment_id)
+        is_charged = outcome.charge is not None and not outcome.charge.already_settled
+        self.counters.poll_settlements += is_charged
+        return is_charged
+
+    async def _register(self, record: UsageRecord, outcome: Closed) -> bool:
+        """Return whether to go on to the charge."""
+        project_id = (record.budget_snapshot or {}).get("project_id")
+        try:
+            outcome.files = await self.storage.register_artifacts(
+                *(record.user_id, record.thread_id, record.artifacts, record.deleted_file_ids),
+                project_id=project_id if isinstance(project_id, str) else None,
+            )
+        except DatabaseUnavailable:
+            # No fault of this record, so it does not bring giving up any nearer.
+            raise
+        except Exception as error:
+            log.exception("the files of %s were not registered", record.environment_id)
+            self.counters.artifact_registration_failures += 1
+            outcome.problems.append(f"The results are stored, but not listed yet: {error}")
+            failures = await self.compute.admin(
+                routes.MARK_ARTIFACT_REGISTRATION_FAILED,
+                usage_id=record.id,
+                error=ascii(error)[:2000],
+                max_retries=self.max_registration_failures,
+            )
+            return failures.artifacts_unregistered
+        await self.compute.mark_artifacts_registered(usage_id=record.id)
+        return True
+
+    def _is_ours(self, record: UsageRecord) -> bool:
+        """A record with no hold is anyone's. One with another Gateway's hold is left to that."""
+        hold_id = (record.budget_snapshot or {}).get("hold_id")
+        return hold_id is None or str(hold_id).startswith(self.billing.hold_prefix)

@@ -1,0 +1,235 @@
+"""The one object that a Gateway process keeps. Any number of processes may share a database."""
+
+import contextlib
+import logging
+import os
+import ssl
+from collections.abc import AsyncIterator, Collection, Mapping
+from datetime import timedelta
+from typing import Any, Self, Unpack
+
+import anyio
+
+from gateway_client.billing import Billing, Pricing
+from gateway_client.client.blocking import SyncComputeClient
+from gateway_client.client.compute import ComputeClient
+from gateway_client.client.environ import objects_from, tls_from
+from gateway_client.client.handles import EnvironmentRef
+from gateway_client.contract.errors import (
+    ComputeUnavailable,
+    ExecServiceError,
+    PricingConfigError,
+)
+from gateway_client.database.engine import Database
+from gateway_client.database.names import check_id
+from gateway_client.gateway.closing import Closer
+from gateway_client.gateway.counters import Counters
+from gateway_client.gateway.leases import Leases
+from gateway_client.gateway.loops import repeat
+from gateway_client.gateway.settings import GatewaySettings
+from gateway_client.gateway.turns import Turn, TurnOptions, TurnResult, Turns
+from gateway_client.objects.store import Objects
+from gateway_client.storage import DegradedWorkspace, StorageService
+from gateway_client.storage.places import Scope
+from gateway_client.storage.service import SharedThreadOwner
+
+log = logging.getLogger(__name__)
+
+_REFRESH_SECONDS = 3600
+
+
+class Gateway:
+    """Building it checks the settings and opens nothing. `lifespan` starts and stops it."""
+
+    def __init__(
+        self,
+        settings: GatewaySettings,
+        objects: Objects | None = None,
+        *,
+        shared_thread_owner: SharedThreadOwner | None = None,
+        verify: ssl.SSLContext | bool = True,
+    ) -> None:
+        self.settings = settings
+        self.counters = Counters()
+        self.database = Database(settings.database_url)
+        self.storage = StorageService(
+            self.database, settings, objects, shared_thread_owner=shared_thread_owner
+        )
+        self._billing: Billing | None = None
+        self._turns: Turns | None = None
+        self._is_running = self._is_store_sound = False
+        if settings.execution_service_url or settings.gateway_pricing_file.exists():
+            self._billing = Billing(self.database, Pricing.load(settings.gateway_pricing_file))
+        if settings.execution_service_url:
+            self._turns = self._connect(settings.execution_service_url, verify)
+
+    @classmethod
+    def from_env(
+        cls,
+        environ: Mapping[str, str] = os.environ,
+        *,
+        shared_thread_owner: SharedThreadOwner | None = None,
+    ) -> Self:
+        settings = GatewaySettings.from_env(environ)
+        objects = None if settings.storage_backend == "local" else objects_from(environ)
+        return cls(
+            settings, objects, shared_thread_owner=shared_thread_owner, verify=tls_from(environ)
+        )
+
+    @property
+    def billing(self) -> Billing:
+        if self._billing is None:
+            raise PricingConfigError(f"billing needs {self.settings.gateway_pricing_file}")
+        return self._billing
+
+    @property
+    def compute(self) -> ComputeClient:
+        return self._compute_side.closer.compute
+
+    @contextlib.asynccontextmanager
+    async def lifespan(self, app: object = None) -> AsyncIterator[None]:
+        """A service or a store that is down does not stop the start. `app` is for FastAPI."""
+        async with contextlib.AsyncExitStack() as stack:
+            stack.callback(self.database.close)
+            await self.database.open()
+            if self._billing:
+                await self._billing.refresh_quotas()
+            if self._turns:
+                stack.callback(self._turns.blocking.close)
+                stack.push_async_callback(self.compute.close)
+            await self._report_faults()
+            # It is left by hand, so that the application's own error comes out of no group.
+            tasks = await anyio.create_task_group().__aenter__()
+            stack.push_async_callback(tasks.__aexit__, None, None, None)
+            stack.callback(tasks.cancel_scope.cancel)
+            for loop in self._loops():
+                tasks.start_soon(repeat, *loop)
+            self._is_running = True
+            stack.callback(setattr, self, "_is_running", False)
+            yield
+
+    @contextlib.asynccontextmanager
+    async def turn(
+        self, user_id: str, thread_id: str, **options: Unpack[TurnOptions]
+    ) -> AsyncIterator[Turn]:
+        """On entry it may raise ComputeUnavailable, ComputeQuotaExceeded or InputObjectMissing.
+
+        However the block ends, its files are then registered and its time is charged.
+        """
+        if unknown := options.keys() - TurnOptions.__annotations__.keys():
+            raise TypeError(f"a turn has no option {min(unknown)}")
+        scope = self._scope(user_id, thread_id, options.get("project_id"))
+        async with contextlib.AsyncExitStack() as stack:
+            try:
+                await self.require_compute()
+                turn = await stack.enter_async_context(self._compute_side.run(scope, **options))
+            except ComputeUnavailable:
+                self.counters.compute_unavailable += 1
+                raise
+            yield turn
+
+    @contextlib.asynccontextmanager
+    async def degraded_turn(
+        self, user_id: str, thread_id: str, *, project_id: str | None = None
+    ) -> AsyncIterator[DegradedWorkspace]:
+        """A folder with the thread's files, to read and edit but never to run. It is free."""
+        scope = self._scope(user_id, thread_id, project_id)
+        self.counters.degraded_turns += 1
+        async with self.storage.recoveries.workspace(scope) as workspace:
+            yield workspace
+
+    async def finish_turn(
+        self, user_id: str, thread_id: str, environment_id: str, **order: Any
+    ) -> TurnResult:
+        """For a turn whose workspace was kept. `order` is as for `destroy_environment`."""
+        result = TurnResult()
+        environment = EnvironmentRef(environment_id, user_id, thread_id)
+        await self._compute_side.finish(environment, result, **order)
+        return result
+
+    async def require_compute(self) -> None:
+        """Raise ComputeUnavailable, with the cause, unless a turn could run code now."""
+        compute, counters = self.compute, self.counters
+        self.storage.require_shared_store()
+        if not self._is_store_sound:
+            await self.storage.probe()
+            self._is_store_sound = True
+        if await compute.check_ready():
+            counters.ready_checks_passed += 1
+            return
+        counters.ready_checks_failed += 1
+        if await compute.check_health():
+            counters.health_checks_passed += 1
+            raise ComputeUnavailable("the compute service is up, but cannot take work now")
+        counters.health_checks_failed += 1
+        raise ComputeUnavailable("the compute service does not answer")
+
+    async def poll(self) -> int:
+        """One round of the poll loop, now. Return how many environments it charged."""
+        try:
+            return await self._compute_side.closer.poll()
+        except ExecServiceError:
+            self.counters.poll_failures += 1
+            raise
+
+    async def reconcile(self, live_threads: Collection[str] | None = None) -> list[str]:
+        """End this Gateway's environments whose turn has died, or whose thread is not listed."""
+        return await self._compute_side.leases.reconcile(self.billing.hold_prefix, live_threads)
+
+    @property
+    def _compute_side(self) -> Turns:
+        if self._turns is None:
+            raise ComputeUnavailable("compute is off, since EXECUTION_SERVICE_URL is not set")
+        return self._turns
+
+    def _scope(self, user_id: str, thread_id: str, project_id: str | None) -> Scope:
+        if not self._is_running:
+            raise RuntimeError("turns run only inside `async with gateway.lifespan()`")
+        return Scope(user_id, check_id("thread_id", thread_id), project_id)
+
+    def _connect(self, url: str, verify: ssl.SSLContext | bool) -> Turns:
+        settings = self.settings
+        assert settings.execution_hmac_secret
+        assert settings.execution_admin_token
+        secret = settings.execution_hmac_secret.get_secret_value()
+        token = settings.execution_admin_token.get_secret_value()
+        patience = settings.execution_retry_seconds
+        compute = ComputeClient(url, secret, token, retry_seconds=patience, verify=verify)
+        blocking = SyncComputeClient(url, secret, retry_seconds=patience, verify=verify)
+        most_failures = settings.artifact_registration_max_retries
+        closer = Closer(compute, self.storage, self.billing, self.counters, most_failures)
+        lease = timedelta(seconds=settings.gateway_lease_seconds)
+        return Turns(closer, Leases(self.database, compute, self.counters, lease), blocking)
+
+    async def _report_faults(self) -> None:
+        try:
+            await self.storage.probe()
+            self._is_store_sound = True
+        except ExecServiceError as error:
+            log.error("storage is degraded: %s", error)
+            return
+        if self._turns:
+            try:
+                await self.require_compute()
+            except ComputeUnavailable as error:
+                log.warning("compute is unavailable for now: %s", error)
+
+    def _loops(self) -> list[tuple[Any, ...]]:
+        interval = self.settings.gateway_poll_seconds
+        loops: list[tuple[Any, ...]] = [
+            ("file cleanup", self.storage.clean_up, interval),
+            ("degraded sync", self.storage.recoveries.retry_due, interval),
+        ]
+        if self._billing:
+            loops.append(("quota refresh", self._billing.refresh_quotas, _REFRESH_SECONDS))
+        if self._turns:
+            loops += [
+                (
+                    "lease renewal",
+                    self._turns.leases.renew,
+                    self.settings.gateway_lease_seconds / 4,
+                ),
+                ("reconciliation", self.reconcile, interval),
+                ("the poll of usage", self.poll, interval, True),
+            ]
+        return loops

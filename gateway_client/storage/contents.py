@@ -1,0 +1,180 @@
+"""Files' bytes, and the rows that go with writing and removing them. All of it blocks."""
+
+import hashlib
+import io
+import json
+import mimetypes
+import secrets
+from collections.abc import Callable, Generator
+from datetime import datetime, timedelta
+from tempfile import TemporaryFile
+from typing import Any, BinaryIO
+
+import sqlalchemy as sa
+
+from gateway_client.contract.errors import (
+    ChecksumMismatch,
+    FileTooLarge,
+    ObjectStorageUnavailable,
+)
+from gateway_client.database import locks
+from gateway_client.database.engine import Database
+from gateway_client.database.tables import files
+from gateway_client.objects.directory import DirectoryObjects
+from gateway_client.objects.store import CHUNK_BYTES, Objects
+from gateway_client.storage import records, tree
+from gateway_client.storage.places import Scope
+from gateway_client.storage.records import FileRecord, Source
+from gateway_client.storage.settings import StorageSettings
+
+# No write takes this long, so its process has died.
+_PENDING_FOR = timedelta(days=1)
+_BATCH = 200
+
+
+class Spool:
+    """Content on the Gateway's disk, where it holds still while it is stored or sent again."""
+
+    def __init__(self, max_bytes: int) -> None:
+        self._max_bytes = max_bytes
+        self.file: BinaryIO = TemporaryFile()  # noqa: SIM115
+        self.digest = hashlib.sha256()
+        self.size = 0
+
+    def expect(self, size: int) -> None:
+        if size > self._max_bytes:
+            raise FileTooLarge(f"the file is larger than the limit of {self._max_bytes:d} bytes")
+
+    def write(self, chunk: bytes) -> None:
+        self.size += len(chunk)
+        self.expect(self.size)
+        self.digest.update(chunk)
+        self.file.write(chunk)
+
+    def copy(self, source: BinaryIO) -> None:
+        while chunk := source.read(CHUNK_BYTES):
+            self.write(chunk)
+
+    def close(self) -> None:
+        self.file.close()
+
+
+class Contents:
+    def __init__(
+        self,
+        database: Database,
+        settings: StorageSettings,
+        objects: Objects | None,
+        clock: Callable[[], datetime],
+    ) -> None:
+        self.database = database
+        self.settings = settings
+        self.clock = clock
+        self._local = DirectoryObjects(settings.gateway_data_dir / "files")
+        if (objects is None) != (settings.storage_backend == "local"):
+            raise ValueError("an object store goes with storage_backend s3 or directory")
+        self.objects = objects or self._local
+
+    def find(self, query: sa.Select[Any]) -> list[FileRecord]:
+        return [FileRecord(**row) for row in self.database.read(query)]
+
+    def spool(self) -> Spool:
+        return Spool(self.settings.storage_max_file_size_bytes)
+
+    def describe(
+        self, scope: Scope, path: str, source: Source, sha256: str, size: int, **metadata: str
+    ) -> FileRecord:
+        """A pending version, not yet in the database."""
+        scope, now, file_id = scope.holding(path), self.clock(), records.new_file_id()
+        days = self.settings.storage_retention_days
+        return FileRecord(
+            file_id=file_id,
+            owner_user_id=scope.owner,
+            thread_id=scope.thread_id,
+            project_id=scope.project_id,
+            logical_path=path,
+            object_key=scope.object_key(file_id),
+            storage_backend=self.settings.storage_backend,
+            sha256=sha256,
+            size_bytes=size,
+            mime_type=mimetypes.guess_type(path)[0],
+            source=source,
+            version=0,
+            status="pending",
+            created_at=now,
+            updated_at=now,
+            expires_at=now + timedelta(days=days) if days else None,
+            metadata_json=json.dumps(metadata) if metadata else None,
+        )
+
+    def store(self, change: tree.Change, spool: Spool, overwrite: bool) -> FileRecord:
+        """The pending row comes first, so that cleanup finds the object whatever happens next."""
+        new = change.new
+        self.database.run(lambda connection: connection.execute(sa.insert(files), vars(new)))
+        spool.file.seek(0)
+        self.objects.put(new.object_key, spool.file)
+        return self.database.run(tree.place, change, self.clock(), overwrite)
+
+    def read(self, record: FileRecord) -> Generator[bytes, None, None]:
+        """The last chunk is held back until the hash is right, so damage never looks whole."""
+        digest, held = hashlib.sha256(), b""
+        for chunk in self._store_of(record).read(record.object_key):
+            if held:
+                yield held
+            digest.update(held := chunk)
+        if digest.hexdigest() != record.sha256:
+            raise ChecksumMismatch(f"the stored content of {record.logical_path} is damaged")
+        yield held
+
+    def probe(self) -> None:
+        key, content = f"health/probe-{secrets.token_hex(8)}", b"ok"
+        self.objects.check()
+        self.objects.put(key, io.BytesIO(content))
+        try:
+            if b"".join(self.objects.read(key)) != content:
+                raise ObjectStorageUnavailable("the object store gave back other bytes")
+        finally:
+            self.objects.delete(key)
+
+    def clean_up(self) -> int:
+        """Return how many objects were removed."""
+        now, status, since = self.clock(), files.c.status, files.c.updated_at
+        kept = timedelta(days=self.settings.storage_deleted_retention_days)
+        self._mark("deleted", (status == "active") & (files.c.expires_at <= now))
+        self._mark("orphan", (status == "deleted") & (since < now - kept))
+        self._mark("orphan", (status == "pending") & (since < now - _PENDING_FOR))
+        reachable = files.c.storage_backend.in_(["local", self.settings.storage_backend])
+        count = 0
+        while batch := self.find(records.select(status == "orphan", reachable).limit(_BATCH)):
+            for record in batch:
+                self._store_of(record).delete(record.object_key)
+            self._mark("purged", files.c.file_id.in_([record.file_id for record in batch]))
+            count += len(batch)
+        return count
+
+    def local_versions(self) -> list[FileRecord]:
+        is_kept = files.c.status.in_(["active", "deleted"])
+        return self.find(records.select(files.c.storage_backend == "local", is_kept))
+
+    def move_to_store(self, record: FileRecord) -> None:
+        """From `local` storage. The local copy is left, as a way back."""
+        spool = Spool(record.size_bytes)
+        with spool.file:
+            for chunk in self.read(record):
+                spool.write(chunk)
+            spool.file.seek(0)
+            self.objects.put(record.object_key, spool.file)
+        moved = sa.update(files).where(files.c.file_id == record.file_id)
+
+        def note(connection: sa.Connection) -> None:
+            locks.lock(connection, f"files:{record.owner_user_id}")
+            connection.execute(moved.values(storage_backend=self.settings.storage_backend))
+
+        self.database.run(note)
+
+    def _mark(self, status: str, condition: sa.ColumnElement[bool]) -> None:
+        change = sa.update(files).where(condition).values(status=status, updated_at=self.clock())
+        self.database.run(lambda connection: connection.execute(change))
+
+    def _store_of(self, record: FileRecord) -> Objects:
+        return self._local if record.storage_backend == "local" else self.objects

@@ -1,0 +1,96 @@
+"""Where a file lives. Its `logical_path` is always its path in its own thread's sandbox."""
+
+import hashlib
+import posixpath
+import re
+import unicodedata
+from dataclasses import dataclass
+
+import sqlalchemy as sa
+
+from gateway_client.client.transfers import fit_name
+from gateway_client.contract import paths
+from gateway_client.contract.errors import InvalidPath, InvalidRequest
+from gateway_client.database.names import check_id
+from gateway_client.database.tables import files
+
+# With the ids, this fits in one entry of a PostgreSQL index.
+MAX_PATH_BYTES = 1024
+
+
+@dataclass(frozen=True)
+class Scope:
+    """One tree of files: a thread's, a project's, or with neither the user's global one."""
+
+    owner: str
+    thread_id: str | None = None
+    project_id: str | None = None
+
+    def __post_init__(self) -> None:
+        check_id("user_id", self.owner)
+        if self.project_id is not None:
+            check_id("project_id", self.project_id)
+        if self.thread_id is not None:
+            name = check_id("thread_id", self.thread_id)
+            if (
+                "/" in name
+                or unicodedata.normalize("NFC", paths.escape_name(name)) != name
+                or name in (".", "..")
+            ):
+                raise InvalidRequest("thread_id: must be fit to be the name of a folder, in NFC")
+
+    @property
+    def root(self) -> str:
+        return paths.WORKSPACE if self.thread_id or self.project_id else paths.GLOBAL
+
+    @property
+    def condition(self) -> sa.ColumnElement[bool]:
+        """A thread has one tree. Its files' `project_id` only says which project it is in."""
+        own = (files.c.owner_user_id == self.owner) & (files.c.thread_id == self.thread_id)
+        return own if self.thread_id else own & (files.c.project_id == self.project_id)
+
+    def holding(self, path: str) -> "Scope":
+        """Every thread also sees its owner's global files."""
+        return Scope(self.owner) if paths.is_within(path, [paths.GLOBAL]) else self
+
+    def locate(self, given: str) -> str:
+        """The logical path for what a caller typed, which may leave out the root."""
+        path = re.sub("/+", "/", f"/{given}")
+        if not (given.startswith("/") and paths.is_within(path, paths.OUTPUT_ROOTS)):
+            path = self.root + path
+        elif self.root == paths.GLOBAL and not paths.is_within(path, [paths.GLOBAL]):
+            raise InvalidPath(f"{given!r:.200} needs a thread_id or a project_id")
+        try:
+            path = paths.check_mount_path(path)
+        except InvalidPath as error:
+            raise InvalidPath(f"{given!r:.200} {error}") from None
+        if len(path.encode()) > MAX_PATH_BYTES:
+            raise InvalidPath(f"{given!r:.200} must not be longer than {MAX_PATH_BYTES} bytes")
+        return path
+
+    def object_key(self, file_id: str) -> str:
+        kinds = (("threads", self.thread_id), ("projects", self.project_id), ("users", self.owner))
+        kind, name = next((kind, name) for kind, name in kinds if name)
+        return f"{kind}/{key_segment(name)}/files/{file_id}"
+
+
+def key_segment(name: str) -> str:
+    is_plain = re.fullmatch(r"[\w-]{1,64}", name, re.ASCII)
+    return name if is_plain else hashlib.sha256(name.encode()).hexdigest()[:32]
+
+
+def storable(path: str) -> str:
+    """The nearest logical path to one that code has made. No result is refused for its name."""
+    names = unicodedata.normalize("NFC", paths.escape_path(path)).split("/")
+    fitted = "/".join(map(fit_name, names))
+    if len(fitted.encode()) > MAX_PATH_BYTES:
+        digest = hashlib.sha256(fitted.encode()).hexdigest()[:16]
+        fitted = f"/{names[1]}/long-paths/{digest}/{fit_name(names[-1])}"
+    paths.check_path(fitted, paths.OUTPUT_ROOTS)
+    return paths.check_mount_path(fitted)
+
+
+def conflict_path(path: str, taken: str, mark: str) -> str:
+    """`taken` is `path` itself, or a file that stands where `path` needs a folder."""
+    stem, extension = posixpath.splitext(taken)
+    return storable(f"{stem} (conflict {mark}){extension}{path[len(taken) :]}")

@@ -1,0 +1,81 @@
+"""A row of `user_files`: one version of one file.
+
+Its status goes from `pending` (its object is being written) to `active`, `deleted` (it can be
+restored), `orphan` (its object is being removed) and `purged`. The row stays, so that an artifact
+which is registered again is still known.
+"""
+
+import json
+import secrets
+from dataclasses import dataclass
+from datetime import datetime
+from typing import Any, Literal
+
+import sqlalchemy as sa
+
+from gateway_client.database.tables import files
+from gateway_client.storage.places import Scope
+
+Source = Literal["upload", "agent", "artifact", "import"]
+
+
+@dataclass(frozen=True)
+class FileRecord:
+    file_id: str
+    owner_user_id: str
+    thread_id: str | None
+    project_id: str | None
+    logical_path: str
+    object_key: str
+    storage_backend: str
+    sha256: str
+    size_bytes: int
+    mime_type: str | None
+    source: Source
+    version: int
+    """0 until it has been a file."""
+    status: str
+    created_at: datetime
+    updated_at: datetime
+    expires_at: datetime | None
+    metadata_json: str | None
+
+    @property
+    def scope(self) -> Scope:
+        return Scope(self.owner_user_id, self.thread_id, self.project_id)
+
+    @property
+    def metadata(self) -> dict[str, Any]:
+        return dict(json.loads(self.metadata_json or "{}"))
+
+    @property
+    def conflict_of(self) -> str | None:
+        """For a conflict copy, the path that it was meant for."""
+        return self.metadata.get("conflict_of")
+
+    def is_current(self, now: datetime) -> bool:
+        return self.status == "active" and not (self.expires_at and self.expires_at <= now)
+
+
+def new_file_id() -> str:
+    return f"file_{secrets.token_hex(16)}"
+
+
+def select(*conditions: sa.ColumnElement[bool]) -> sa.Select[Any]:
+    return sa.select(*files.c).where(*conditions)
+
+
+def fetch(connection: sa.Connection, query: sa.Select[Any]) -> list[FileRecord]:
+    return [FileRecord(**row) for row in connection.execute(query).mappings()]
+
+
+def current(now: datetime) -> sa.ColumnElement[bool]:
+    """An expired file is gone at once, and not only when cleanup comes by."""
+    return (files.c.status == "active") & (
+        files.c.expires_at.is_(None) | (files.c.expires_at > now)
+    )
+
+
+def below(folder: str) -> sa.ColumnElement[bool]:
+    # "0" follows "/".
+    return (files.c.logical_path > f"{folder}/") & (files.c.logical_path < f"{folder}0")

@@ -1,0 +1,236 @@
+"""Opens and closes degraded workspaces, and keeps one until all of its changes are stored."""
+
+import contextlib
+import logging
+import secrets
+from collections.abc import AsyncIterator, Iterable, Iterator
+from datetime import datetime, timedelta
+from pathlib import Path
+from typing import Literal
+
+import anyio
+import sqlalchemy as sa
+from anyio.to_thread import run_sync
+from pydantic import BaseModel, Field, TypeAdapter
+
+from gateway_client.contract.admin.base import AdminRequest, PageSize
+from gateway_client.contract.errors import Conflict, DatabaseUnavailable, NoSpace, NotFound
+from gateway_client.contract.fields import Identifier
+from gateway_client.database import audit
+from gateway_client.database.tables import recoveries
+from gateway_client.storage import folders
+from gateway_client.storage.contents import Contents
+from gateway_client.storage.degraded import DegradedWorkspace, FailedFile, Folder
+from gateway_client.storage.places import Scope, key_segment
+
+Status = Literal["pending", "retrying", "resolved", "abandoned"]
+
+log = logging.getLogger(__name__)
+
+_FAILURES = TypeAdapter(list[FailedFile])
+# A folder without a note is younger than this only while it is about to be locked and filled.
+_UNFILLED_SECONDS = 3600
+
+
+class Recovery(BaseModel):
+    id: int
+    user_id: str
+    thread_id: str
+    workspace_path: str
+    failed_files_json: str
+    status: Status
+    retry_count: int
+    next_retry_at: datetime | None
+    last_error: str | None
+    created_at: datetime
+    updated_at: datetime
+    resolved_at: datetime | None
+
+
+class RecoveryQuery(AdminRequest):
+    user_id: Identifier | None = None
+    thread_id: Identifier | None = None
+    status: Status | None = None
+    limit: PageSize = 100
+    after_id: int = Field(default=0, ge=0, lt=2**31)
+
+
+class Recoveries:
+    def __init__(self, contents: Contents) -> None:
+        self._contents = contents
+        self._database = contents.database
+        self._settings = contents.settings
+        self._root = contents.settings.gateway_data_dir.absolute() / "recovery"
+
+    @contextlib.asynccontextmanager
+    async def workspace(self, scope: Scope) -> AsyncIterator[DegradedWorkspace]:
+        await self.retry_now(scope)
+        folder, room = await run_sync(self._make_folder, scope.owner)
+        with folder.locked(wait=True):
+            workspace = await run_sync(folder.fill, scope, room)
+            try:
+                yield workspace
+            finally:
+                with anyio.CancelScope(shield=True):
+                    await run_sync(self._sync, folder, workspace)
+
+    async def search(self, query: RecoveryQuery) -> list[Recovery]:
+        equal = query.model_dump(include={"user_id", "thread_id", "status"}, exclude_none=True)
+        page = sa.select(recoveries).filter_by(**equal).where(recoveries.c.id > query.after_id)
+        return await run_sync(self._find, page.order_by(recoveries.c.id).limit(query.limit))
+
+    async def retry(self, recovery_id: int, actor: str) -> Recovery:
+        def work() -> Recovery:
+            now = self._contents.clock()
+            if (found := self._get(recovery_id)).status != "resolved":
+                with self._folder_of(found) as folder:
+                    self._sync(folder)
+            self._database.run(audit.record, "retry_recovery", actor, recovery_id, now)
+            return self._get(recovery_id)
+
+        return await run_sync(work)
+
+    async def abandon(
+        self, recovery_id: int, actor: str, reason: str, delete_workspace: bool
+    ) -> Recovery:
+        def work() -> Recovery:
+            if (found := self._get(recovery_id)).status == "resolved":
+                raise Conflict("its files have been stored, so there is nothing to abandon")
+            folder = Folder(self._contents, Path(found.workspace_path))
+            with folder.locked(wait=True) as is_here:
+                self._give_up(
+                    found, actor, reason, folder if delete_workspace and is_here else None
+                )
+            return self._get(recovery_id)
+
+        return await run_sync(work)
+
+    async def retry_now(self, scope: Scope) -> None:
+        """So that a thread's next turn starts from its latest edits, if the store is back."""
+        await run_sync(self._sweep, self._root.glob(f"{key_segment(scope.owner)}/*"), scope)
+
+    async def retry_due(self) -> None:
+        """This host's folders only, those of a process that died in a turn among them."""
+        await run_sync(self._sweep, self._root.glob("*/*"), None)
+
+    def _sweep(self, found: Iterable[Path], hurried: Scope | None) -> None:
+        now = self._contents.clock()
+        kept = timedelta(days=self._settings.fallback_sync_retention_days)
+        for folder in (Folder(self._contents, path) for path in list(found)):
+            with folder.locked() as is_held:
+                if not is_held:
+                    continue
+                if not folder.has_note:
+                    if now.timestamp() - folder.path.stat().st_mtime > _UNFILLED_SECONDS:
+                        folder.delete()
+                    continue
+                record = self._record_of(folder)
+                if record and record.status == "abandoned":
+                    if (record.resolved_at or now) + kept < now:
+                        log.error("deleting %s, which was never stored", folder.path)
+                        self._give_up(record, "cleanup", "its retention has ended", folder)
+                elif (
+                    record is None
+                    or (record.next_retry_at or now) <= now
+                    or (hurried and hurried.thread_id == record.thread_id)
+                ):
+                    self._sync(folder)
+
+    def _sync(self, folder: Folder, workspace: DegradedWorkspace | None = None) -> None:
+        stored, failed = folder.sync()
+        if workspace:
+            workspace.files, workspace.failed = stored, failed
+        for each in failed:
+            log.warning("%r was not stored: %s", each.logical_path, each.error)
+        try:
+            self._note_outcome(folder, failed)
+        except DatabaseUnavailable as error:
+            log.warning("%s is kept for the next sweep: %s", folder.path, error)
+        else:
+            if not failed:
+                folder.delete()
+
+    def _note_outcome(self, folder: Folder, failed: list[FailedFile]) -> None:
+        record, now = self._record_of(folder), self._contents.clock()
+        tries = record.retry_count + 1 if record else 0
+        status: Status = "retrying" if record else "pending"
+        if not failed:
+            status = "resolved"
+        elif tries >= self._settings.fallback_sync_max_retries or (
+            record and record.status == "abandoned"
+        ):
+            status = "abandoned"
+        is_over = status in ("resolved", "abandoned")
+        delay = timedelta(seconds=min(300, 10 * 2 ** min(tries, 5)))
+        row = {
+            "status": status,
+            "failed_files_json": _FAILURES.dump_json(failed).decode(),
+            "retry_count": tries,
+            "last_error": failed[0].error if failed else None,
+            "next_retry_at": None if is_over else now + delay,
+            "resolved_at": now if is_over else None,
+            "updated_at": now,
+        }
+        statement: sa.Executable
+        if record:
+            statement = sa.update(recoveries).where(recoveries.c.id == record.id).values(row)
+        elif failed:
+            owner = folder.note.model_dump(include={"user_id", "thread_id"})
+            origin = {"workspace_path": str(folder.path), "created_at": now}
+            statement = sa.insert(recoveries).values(row | owner | origin)
+        else:
+            return
+        self._database.run(lambda connection: connection.execute(statement))
+
+    def _give_up(self, record: Recovery, actor: str, reason: str, doomed: Folder | None) -> None:
+        now = self._contents.clock()
+
+        def note(connection: sa.Connection) -> None:
+            is_it = (recoveries.c.id == record.id) & (recoveries.c.status != "resolved")
+            ended = {"status": "abandoned", "next_retry_at": None, "updated_at": now}
+            ended["resolved_at"] = record.resolved_at or now
+            connection.execute(sa.update(recoveries).where(is_it).values(ended))
+            details = {"reason": reason, "deleted_workspace": doomed is not None}
+            audit.record(connection, "abandon_recovery", actor, record.id, now, **details)
+
+        self._database.run(note)
+        if doomed:
+            doomed.delete()
+
+    def _make_folder(self, user_id: str) -> tuple[Folder, int]:
+        own, settings = self._root / key_segment(user_id), self._settings
+        self._root.mkdir(mode=0o700, parents=True, exist_ok=True)
+        own.mkdir(exist_ok=True)
+        room = min(
+            limit - sum(each.size for each in folders.files_in(top))
+            for top, limit in (
+                (own, settings.fallback_sync_max_user_bytes),
+                (self._root, settings.fallback_sync_max_total_bytes),
+            )
+        )
+        if room <= 0:
+            raise NoSpace("too much is waiting in degraded workspaces; see fallback-sync-recovery")
+        (path := own / secrets.token_hex(12)).mkdir()
+        return Folder(self._contents, path), room
+
+    @contextlib.contextmanager
+    def _folder_of(self, record: Recovery) -> Iterator[Folder]:
+        folder = Folder(self._contents, Path(record.workspace_path))
+        with folder.locked() as is_held:
+            if not is_held or not folder.has_note:
+                raise Conflict(
+                    f"{folder.path} is being retried, was deleted, or is on another host"
+                )
+            yield folder
+
+    def _record_of(self, folder: Folder) -> Recovery | None:
+        found = self._find(sa.select(recoveries).filter_by(workspace_path=str(folder.path)))
+        return found[0] if found else None
+
+    def _get(self, recovery_id: int) -> Recovery:
+        for found in self._find(sa.select(recoveries).filter_by(id=recovery_id)):
+            return found
+        raise NotFound("there is no such recovery record")
+
+    def _find(self, query: sa.Executable) -> list[Recovery]:
+        return [Recovery(**row) for row in self._database.read(query)]

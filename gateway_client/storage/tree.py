@@ -1,0 +1,170 @@
+"""Changes to one scope's current files, within one transaction.
+
+No path is ever both a file and a folder, since no sandbox could then be given the scope.
+"""
+
+import json
+import secrets
+from collections import Counter
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass, replace
+from datetime import datetime
+
+import sqlalchemy as sa
+
+from gateway_client.contract import paths
+from gateway_client.contract.errors import FileExists, FileNotFound
+from gateway_client.database import locks
+from gateway_client.database.tables import files
+from gateway_client.storage import records
+from gateway_client.storage.places import Scope, conflict_path
+from gateway_client.storage.records import FileRecord
+
+_BATCH = 500
+_ACTIVE = files.c.status == "active"
+_UPDATE = sa.update(files).where(files.c.file_id == sa.bindparam("known_id"))
+
+
+@dataclass(frozen=True)
+class Change:
+    new: FileRecord
+    base_file_id: str | None = None
+    """The version that it was made from. None, if its maker saw no file there."""
+
+
+class Tree:
+    def __init__(
+        self, connection: sa.Connection, scope: Scope, now: datetime, near: str | None = None
+    ) -> None:
+        """With `near`, it knows only what bears on that one path."""
+        locks.lock(connection, f"files:{scope.owner}")
+        self._connection = connection
+        self._now = now
+        self._by_path: dict[str, FileRecord] = {}
+        self._folders: Counter[str] = Counter()
+        self._changed: dict[str, FileRecord] = {}
+        self.stored_ids: set[str] = set()
+        query = records.select(scope.condition, _ACTIVE)
+        queries = [query]
+        if near:
+            queries = [
+                query.where(files.c.logical_path.in_([*paths.ancestors(near), near])),
+                query.where(records.below(near), records.current(now)).limit(1),
+            ]
+        for record in (record for each in queries for record in records.fetch(connection, each)):
+            self.stored_ids.add(record.file_id)
+            self._enter(record)
+            if not record.is_current(now):
+                self._retire(record)
+
+    def overwrite(self, new: FileRecord) -> FileRecord:
+        path = new.logical_path
+        if obstacle := self._obstacle(path):
+            raise FileExists(f"{path}: {obstacle} is a {'folder' if obstacle == path else 'file'}")
+        if old := self._by_path.get(path):
+            self._retire(old)
+            new = replace(new, version=old.version + 1, project_id=new.project_id or old.project_id)
+        new = replace(new, version=new.version or 1, status="active", updated_at=self._now)
+        self._changed[new.file_id] = new
+        self._enter(new)
+        return new
+
+    def merge(self, change: Change) -> FileRecord:
+        """It replaces only the version that it was made from. Otherwise both are kept."""
+        new, path = change.new, change.new.logical_path
+        old, obstacle = self._by_path.get(path), self._obstacle(path)
+        if old and old.sha256 == new.sha256:
+            self._changed[new.file_id] = replace(
+                new, version=old.version, status="deleted", updated_at=self._now
+            )
+            return old
+        if obstacle or change.base_file_id != (old.file_id if old else None):
+            beside = conflict_path(
+                path, obstacle or path, f"{self._now:%Y-%m-%d} {secrets.token_hex(3)}"
+            )
+            noted = json.dumps(new.metadata | {"conflict_of": path})
+            new = replace(new, logical_path=beside, metadata_json=noted)
+        return self.overwrite(new)
+
+    def delete(self, file_ids: Iterable[str | None]) -> None:
+        """A version that has been replaced since is not here, so its successor stays."""
+        wanted = set(file_ids)
+        for record in [each for each in self._by_path.values() if each.file_id in wanted]:
+            self._retire(record)
+
+    def at(self, path: str) -> FileRecord | None:
+        return self._by_path.get(path)
+
+    def save(self) -> None:
+        """Active rows go last, so that no path has two of them even for a moment."""
+        rows = sorted(self._changed.values(), key=lambda row: row.status == "active")
+        if old := [
+            {"known_id": r.file_id, **vars(r)} for r in rows if r.file_id in self.stored_ids
+        ]:
+            self._connection.execute(_UPDATE, old)
+        if new := [vars(row) for row in rows if row.file_id not in self.stored_ids]:
+            self._connection.execute(sa.insert(files), new)
+
+    def _obstacle(self, path: str) -> str | None:
+        above = next((each for each in paths.ancestors(path) if each in self._by_path), None)
+        return above or (path if self._folders[path] else None)
+
+    def _enter(self, record: FileRecord) -> None:
+        self._by_path[record.logical_path] = record
+        self._folders.update(paths.ancestors(record.logical_path))
+
+    def _retire(self, record: FileRecord) -> None:
+        del self._by_path[record.logical_path]
+        self._folders.subtract(paths.ancestors(record.logical_path))
+        self._changed[record.file_id] = replace(record, status="deleted", updated_at=self._now)
+
+
+def place(connection: sa.Connection, change: Change, now: datetime, overwrite: bool) -> FileRecord:
+    """Make a pending or a deleted version the current one."""
+    new = change.new
+    tree = Tree(connection, new.scope, now, near=new.logical_path)
+    status = sa.select(files.c.status).where(files.c.file_id == new.file_id).with_for_update()
+    if connection.scalar(status) != new.status:
+        raise FileNotFound(
+            f"this version of {new.logical_path} was changed or cleaned up meanwhile"
+        )
+    tree.stored_ids.add(new.file_id)
+    placed = tree.overwrite(new) if overwrite else tree.merge(change)
+    tree.save()
+    return placed
+
+
+def remove(connection: sa.Connection, owner: str, file_id: str, now: datetime) -> None:
+    locks.lock(connection, f"files:{owner}")
+    is_it = (files.c.file_id == file_id) & (files.c.owner_user_id == owner) & _ACTIVE
+    connection.execute(sa.update(files).where(is_it).values(status="deleted", updated_at=now))
+
+
+def merge_all(
+    connection: sa.Connection,
+    thread: Scope,
+    changes: Sequence[Change],
+    deleted_file_ids: Sequence[str | None],
+    now: datetime,
+) -> list[FileRecord]:
+    """A turn's results. An object that was merged before is passed over."""
+    trees = {scope.root: Tree(connection, scope, now) for scope in (thread, Scope(thread.owner))}
+    known: dict[str, FileRecord] = {}
+    for start in range(0, len(changes), _BATCH):
+        keys = [change.new.object_key for change in changes[start : start + _BATCH]]
+        query = records.select(files.c.object_key.in_(keys))
+        known |= {each.object_key: each for each in records.fetch(connection, query)}
+    for tree in trees.values():
+        tree.delete(deleted_file_ids)
+    merged = []
+    for change in changes:
+        tree, key = trees[change.new.scope.root], change.new.object_key
+        if key not in known:
+            known[key] = tree.merge(change)
+        if known[key].owner_user_id != thread.owner:
+            raise FileExists(f"the object {key} is another user's file")
+        twin = tree.at(known[key].logical_path)
+        merged.append(twin if twin and twin.sha256 == known[key].sha256 else known[key])
+    for tree in trees.values():
+        tree.save()
+    return merged

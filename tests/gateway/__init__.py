@@ -1,0 +1,1 @@
+"""The Gateway's library against real databases, MinIO and the daemon."""
