@@ -1,0 +1,201 @@
+"""The backend. A failure is returned as an error, since raising would end the agent's whole run."""
+
+import os
+from collections.abc import Callable, Coroutine, Mapping, Sequence
+from functools import partial, wraps
+from typing import Any, Concatenate, ParamSpec, Self, TypeVar, Unpack
+
+from deepagents.backends import CompositeBackend, FilesystemBackend, protocol
+
+from gateway_client.client.blocking import SyncComputeClient
+from gateway_client.client.compute import CreateOptions
+from gateway_client.client.lazy import LazyEnvironment
+from gateway_client.client.threads import in_own_thread
+from gateway_client.contract import errors
+from gateway_client.contract.environments import DestroyEnvironmentResponse, InputObject
+from gateway_client.deepagents.operations import Operations
+
+P = ParamSpec("P")
+T = TypeVar("T")
+Route = protocol.BackendProtocol | str | os.PathLike[str]
+
+NOT_RUN_EXIT_CODE = 125
+_TRANSFER_ERRORS = {
+    errors.FileNotFound: protocol.FILE_NOT_FOUND,
+    errors.PermissionDenied: protocol.PERMISSION_DENIED,
+    errors.ReadOnlyPath: protocol.PERMISSION_DENIED,
+    errors.WrongFileType: protocol.IS_DIRECTORY,
+    errors.InvalidPath: protocol.INVALID_PATH,
+}
+
+
+def _awaitable(
+    method: Callable[Concatenate["ContainerSandboxBackend", P], T],
+) -> Callable[Concatenate["ContainerSandboxBackend", P], Coroutine[Any, Any, T]]:
+    """It looks the method up by name, so that a subclass's own is the one that runs."""
+
+    @wraps(method)
+    async def twin(self: "ContainerSandboxBackend", /, *args: P.args, **kwargs: P.kwargs) -> T:
+        result: T = await in_own_thread(partial(getattr(self, method.__name__), *args, **kwargs))
+        return result
+
+    return twin
+
+
+class ContainerSandboxBackend(protocol.SandboxBackendProtocol):
+    """Its environment is made at the first operation. In a turn, build it from `turn.sandbox`."""
+
+    def __init__(self, sandbox: LazyEnvironment) -> None:
+        self._sandbox = sandbox
+        self._owns_client = self._is_dead = False
+
+    @classmethod
+    def from_env(
+        cls,
+        environ: Mapping[str, str] = os.environ,
+        *,
+        user_id: str,
+        thread_id: str,
+        input_objects: Sequence[InputObject] = (),
+        **options: Unpack[CreateOptions],
+    ) -> Self:
+        """On its own, with no stored files and no hold. End it with `destroy`."""
+        client = SyncComputeClient.from_env(environ)
+        backend = cls(
+            LazyEnvironment(client, user_id, thread_id, input_objects=input_objects, **options)
+        )
+        backend._owns_client = True
+        return backend
+
+    @property
+    def id(self) -> str:
+        """The environment's id, once there is one."""
+        made = self._sandbox.made
+        return made.environment_id if made else self._sandbox.key
+
+    def with_local(
+        self, *, skills: Route | None = None, memory: Route | None = None
+    ) -> CompositeBackend:
+        """/skills and /memory stay on the Gateway, as folders or backends. No command sees them."""
+        routes: dict[str, protocol.BackendProtocol] = {}
+        for prefix, route in (("/skills/", skills), ("/memory/", memory)):
+            if isinstance(route, protocol.BackendProtocol):
+                routes[prefix] = route
+            elif route is not None:
+                routes[prefix] = FilesystemBackend(os.fspath(route), virtual_mode=True)
+        return CompositeBackend(default=self, routes=routes)
+
+    def destroy(self, /, **order: Any) -> DestroyEnvironmentResponse | None:
+        """As `destroy_environment`, whose errors it raises. None if no environment was needed."""
+        sandbox = self._sandbox
+        try:
+            made = sandbox.close()
+            return sandbox.client.destroy_environment(made, **order) if made else None
+        finally:
+            if self._owns_client:
+                sandbox.client.close()
+
+    def execute(self, command: str, *, timeout: int | None = None) -> protocol.ExecuteResponse:
+        failed = partial(protocol.ExecuteResponse, exit_code=NOT_RUN_EXIT_CODE)
+        return self._try(failed, Operations.execute, command, timeout)
+
+    def ls(self, path: str) -> protocol.LsResult:
+        return self._try(protocol.LsResult, Operations.ls, path)
+
+    def read(self, file_path: str, offset: int = 0, limit: int = 2000) -> protocol.ReadResult:
+        return self._try(protocol.ReadResult, Operations.read, file_path, offset, limit)
+
+    def write(self, file_path: str, content: str) -> protocol.WriteResult:
+        return self._try(protocol.WriteResult, Operations.write, file_path, content)
+
+    def edit(
+        self, file_path: str, old_string: str, new_string: str, replace_all: bool = False
+    ) -> protocol.EditResult:
+        arguments = (file_path, old_string, new_string, replace_all)
+        return self._try(protocol.EditResult, Operations.edit, *arguments)
+
+    def delete(self, file_path: str) -> protocol.DeleteResult:
+        return self._try(protocol.DeleteResult, Operations.delete, file_path)
+
+    def grep(
+        self,
+        pattern: str,
+        path: str | None = None,
+        glob: str | None = None,
+        *,
+        max_count: int | None = None,
+    ) -> protocol.GrepResult:
+        arguments = (pattern, path or "/", glob, max_count)
+        return self._try(protocol.GrepResult, Operations.grep, *arguments)
+
+    def glob(self, pattern: str, path: str | None = None) -> protocol.GlobResult:
+        return self._try(protocol.GlobResult, Operations.glob, pattern, path or "/")
+
+    def upload_files(self, files: list[tuple[str, bytes]]) -> list[protocol.FileUploadResponse]:
+        def upload(path: str, content: bytes) -> protocol.FileUploadResponse:
+            try:
+                return self._do(Operations.upload, path, content)
+            except errors.ExecServiceError as error:
+                return protocol.FileUploadResponse(path, _transfer_error(error))
+
+        return [upload(*each) for each in files]
+
+    def download_files(self, paths: list[str]) -> list[protocol.FileDownloadResponse]:
+        def download(path: str) -> protocol.FileDownloadResponse:
+            try:
+                return self._do(Operations.download, path)
+            except errors.ExecServiceError as error:
+                return protocol.FileDownloadResponse(path, None, _transfer_error(error))
+
+        return [download(each) for each in paths]
+
+    adestroy = _awaitable(destroy)
+    aexecute = _awaitable(execute)
+    als = _awaitable(ls)
+    aread = _awaitable(read)
+    awrite = _awaitable(write)
+    aedit = _awaitable(edit)
+    adelete = _awaitable(delete)
+    agrep = _awaitable(grep)
+    aglob = _awaitable(glob)
+    aupload_files = _awaitable(upload_files)
+    adownload_files = _awaitable(download_files)
+
+    def _try(
+        self,
+        failed: Callable[[str], T],
+        operation: Callable[Concatenate[Operations, P], T],
+        *args: P.args,
+        **kwargs: P.kwargs,
+    ) -> T:
+        try:
+            return self._do(operation, *args, **kwargs)
+        except errors.ExecServiceError as error:
+            return failed(_in_words(error))
+
+    def _do(
+        self, operation: Callable[Concatenate[Operations, P], T], *args: P.args, **kwargs: P.kwargs
+    ) -> T:
+        """Once a call has used up its retries, others fail at once until the service is back."""
+        sandbox = self._sandbox
+        try:
+            if self._is_dead and not sandbox.client.check_health():
+                raise errors.ComputeUnavailable("the compute service still does not answer")
+            self._is_dead = False
+            return operation(Operations(sandbox.client, sandbox.get()), *args, **kwargs)
+        except errors.ComputeUnavailable:
+            self._is_dead = True
+            sandbox.outages += 1
+            raise
+
+
+def _in_words(error: errors.ExecServiceError) -> str:
+    if isinstance(error, errors.FileNotFound):
+        return f"File not found: {error}"
+    if isinstance(error, errors.ComputeUnavailable):
+        return f"ComputeUnavailable: {error}"
+    return f"{error.code}: {error}"
+
+
+def _transfer_error(error: errors.ExecServiceError) -> str:
+    return _TRANSFER_ERRORS.get(type(error)) or _in_words(error)

@@ -1,0 +1,155 @@
+"""deepagents' operations on the service's tools. They block, and raise the service's errors."""
+
+import base64
+from dataclasses import dataclass
+
+from deepagents.backends import protocol
+from deepagents.backends.protocol import FileData, FileInfo
+from deepagents.backends.utils import _get_backend_read_file_type, compile_grep_include_glob
+
+from gateway_client.client.blocking import SyncComputeClient
+from gateway_client.client.handles import EnvironmentRef
+from gateway_client.contract import errors, paths
+from gateway_client.deepagents.virtual import as_asked, to_real
+
+# deepagents' own limit for what a model is shown.
+_PREVIEW_BYTES = 512_000
+# A longer timeout may be past the service's ceiling, so it is lowered to the environment's.
+_ALWAYS_ALLOWED_SECONDS = 60
+_ENDINGS = {
+    "CommandTimeout": "The command was stopped at its time limit.",
+    "NoSpace": "The command was stopped because the disk is full.",
+    "EnvironmentStopped": "The command was stopped because its environment ended.",
+}
+
+
+@dataclass(frozen=True)
+class Operations:
+    client: SyncComputeClient
+    environment: EnvironmentRef
+
+    def execute(self, command: str, timeout: int | None) -> protocol.ExecuteResponse:
+        seconds: float | None = timeout
+        if timeout is not None and not 0 < timeout <= _ALWAYS_ALLOWED_SECONDS:
+            limit = self.client.get_environment_status(self.environment).max_runtime_seconds
+            seconds = min(timeout, limit) if timeout and limit else limit
+        ran = self.client.execute_command(self.environment, command, timeout_seconds=seconds)
+        remarks = [*([_ENDINGS.get(ran.code, ran.code)] if ran.code else []), *ran.notices]
+        output = ran.stdout
+        for part in filter(None, [ran.stderr, *(f"[{remark}]" for remark in remarks)]):
+            output += part if output[-1:] in ("", "\n") else f"\n{part}"
+        return protocol.ExecuteResponse(output, ran.exit_code, ran.truncated)
+
+    def ls(self, path: str) -> protocol.LsResult:
+        listing = self.client.list_dir(self.environment, to_real(path))
+        entries = [
+            FileInfo(
+                path=as_asked(each.path, path), is_dir=each.type == "directory", size=each.size
+            )
+            for each in listing.entries
+        ]
+        if listing.truncated:
+            # A listing has no way to say that it is cut, and would pass for the whole folder.
+            return protocol.LsResult(f"{path} has over {len(entries)} entries; use glob or execute")
+        return protocol.LsResult(entries=entries)
+
+    def read(self, path: str, offset: int, limit: int) -> protocol.ReadResult:
+        if limit <= 0:
+            return protocol.ReadResult(file_data=_text(""), no_lines_requested=True)
+        # Only deepagents knows which kinds of file its middleware hands to a model as they are.
+        if _get_backend_read_file_type(path) != "text":
+            return self._read_media(path)
+        offset = max(offset, 0)
+        page = self.client.read_file(self.environment, to_real(path), offset=offset, limit=limit)
+        if not page.total_lines:
+            return protocol.ReadResult(file_data=_text(""))
+        if offset >= page.total_lines:
+            return protocol.ReadResult(f"{path} has only {page.total_lines} lines")
+        content = page.content.replace("\r\n", "\n").removesuffix("\n")
+        end = offset + content.count("\n") + 1
+        return protocol.ReadResult(
+            file_data=_text(content),
+            total_lines=page.total_lines,
+            start_line=offset + 1,
+            end_line=end,
+            next_offset=end if page.truncated else None,
+        )
+
+    def write(self, path: str, content: str) -> protocol.WriteResult:
+        self.client.write_file(self.environment, to_real(path), content)
+        return protocol.WriteResult(path=path)
+
+    def edit(self, path: str, old: str, new: str, replace_all: bool) -> protocol.EditResult:
+        edited = self.client.edit_file(
+            self.environment, to_real(path), old, new, replace_all=replace_all
+        )
+        return protocol.EditResult(path=path, occurrences=edited.occurrences)
+
+    def delete(self, path: str) -> protocol.DeleteResult:
+        self.client.delete_file(self.environment, to_real(path), recursive=True)
+        return protocol.DeleteResult(path=path)
+
+    def grep(
+        self, pattern: str, path: str, glob: str | None, max_count: int | None
+    ) -> protocol.GrepResult:
+        real = to_real(path)
+        wanted = glob and _anchored(glob, real)
+        found = self.client.grep_files(self.environment, pattern, real, glob=wanted)
+        matches = [
+            protocol.GrepMatch(path=as_asked(each.path, path), line=each.line, text=each.text)
+            for each in found.matches[:max_count]
+        ]
+        is_cut = found.truncated or len(matches) < len(found.matches) or bool(found.unreadable)
+        return protocol.GrepResult(matches=matches, truncated=is_cut)
+
+    def glob(self, pattern: str, path: str) -> protocol.GlobResult:
+        real = to_real(path)
+        root = next((each for each in paths.TOOL_ROOTS if pattern.startswith(f"{each}/")), None)
+        if root and path == "/":
+            real = path = root
+        if pattern.startswith(f"{real}/"):
+            pattern = pattern.removeprefix(real)
+        found = self.client.glob_files(self.environment, _anchored(pattern, real), real)
+        # The service matches hidden names like any other, and deepagents only when asked to.
+        try:
+            is_meant = compile_grep_include_glob(pattern)
+        except ValueError as error:
+            raise errors.InvalidRequest(str(error)) from None
+        matches = [
+            FileInfo(path=as_asked(each, path), is_dir=False)
+            for each in found.matches
+            if is_meant(each.removeprefix(f"{real}/"))
+        ]
+        is_cut = found.truncated or bool(found.unreadable)
+        return protocol.GlobResult(matches=matches, truncated=is_cut)
+
+    def upload(self, path: str, content: bytes) -> protocol.FileUploadResponse:
+        self.client.upload_file(self.environment, to_real(path), content)
+        return protocol.FileUploadResponse(path)
+
+    def download(self, path: str) -> protocol.FileDownloadResponse:
+        content = self.client.download_file(self.environment, to_real(path))
+        return protocol.FileDownloadResponse(path, content)
+
+    def _read_media(self, path: str) -> protocol.ReadResult:
+        try:
+            content = self.client.download_file(
+                self.environment, to_real(path), max_bytes=_PREVIEW_BYTES
+            )
+        except errors.FileTooLarge:
+            return protocol.ReadResult(
+                f"File '{path}': Binary file exceeds maximum preview size of {_PREVIEW_BYTES} bytes"
+            )
+        encoded = base64.b64encode(content).decode()
+        return protocol.ReadResult(file_data=FileData(content=encoded, encoding="base64"))
+
+
+def _anchored(pattern: str, real: str) -> str:
+    """With no slash a pattern matches at any depth, and with a leading one only from the top."""
+    if "/" not in pattern:
+        return f"**/{pattern}"
+    return "./" + pattern.removeprefix(f"{real}/").lstrip("/")
+
+
+def _text(content: str) -> FileData:
+    return FileData(content=content, encoding="utf-8")

@@ -1,0 +1,175 @@
+import itertools
+
+import anyio
+import pytest
+from deepagents import create_deep_agent
+from langchain_core.language_models import GenericFakeChatModel
+from langchain_core.messages import AIMessage, ToolMessage
+
+from gateway_client import EnvironmentRef, State, SyncComputeClient
+from gateway_client.client.lazy import LazyEnvironment
+from gateway_client.deepagents import ContainerSandboxBackend
+from tests.harness.gateway import eventually, tree_of
+from tests.harness.installs import run
+from tests.harness.relay import Relay
+
+
+class ScriptedModel(GenericFakeChatModel):
+    def bind_tools(self, *_, **__):
+        return self
+
+
+def agent_that_calls(backend, *calls):
+    numbers = itertools.count()
+    script = [
+        AIMessage("", tool_calls=[{"name": name, "args": args, "id": f"call_{next(numbers)}"}])
+        for name, args in calls
+    ]
+    model = ScriptedModel(messages=iter([*script, AIMessage("Done.")]), disable_streaming=True)
+    return create_deep_agent(model, backend=backend)
+
+
+def answers_in(state):
+    assert state["messages"][-1].content == "Done."
+    return [each.text for each in state["messages"] if isinstance(each, ToolMessage)]
+
+
+TASK = {"messages": [("user", "Go on.")]}
+ANALYSIS = "import pandas\nprint('mean', pandas.read_csv('data.csv').value.mean())\n"
+
+
+async def test_a_whole_agent_over_three_turns_and_a_restart(running, service, kind):
+    """LangChain's async side needs asyncio, so under Trio the agent runs in a thread."""
+    seconds = 35 if kind == "postgresql" else 8
+
+    async def converse(thread_id, *calls, meanwhile=None):
+        async with gateway.turn("ada", thread_id) as turn, anyio.create_task_group() as tasks:
+            if meanwhile:
+                tasks.start_soon(meanwhile, turn)
+            agent = agent_that_calls(ContainerSandboxBackend(turn.sandbox), *calls)
+            if kind == "postgresql":
+                return answers_in(await agent.ainvoke(TASK))
+            return answers_in(await anyio.to_thread.run_sync(agent.invoke, TASK))
+
+    async def restart_during_the_long_command(turn):
+        async def has_begun():
+            folder = turn.sandbox.made and service.sandbox_folder(turn.sandbox.made.environment_id)
+            return folder and (folder / "workspace/tally").exists()
+
+        await eventually(has_begun)
+        await anyio.to_thread.run_sync(service.restart)
+
+    async with running(EXECUTION_RETRY_SECONDS="60") as gateway:
+        storage = gateway.storage
+        await storage.put_file("ada", "data.csv", b"value\n1\n2\n6\n", thread_id="t1")
+        await storage.put_file("ada", "scrap.txt", b"x", thread_id="t1")
+        answers = await converse(
+            "t1",
+            ("write_file", {"file_path": "/analyse.py", "content": ANALYSIS}),
+            ("execute", {"command": f"echo t >> tally; sleep {seconds}; cat tally; rm tally"}),
+            ("execute", {"command": "python analyse.py | tee final_report.md"}),
+            ("edit_file", {"file_path": "/data.csv", "old_string": "6", "new_string": "9"}),
+            ("delete", {"file_path": "/scrap.txt"}),
+            meanwhile=restart_during_the_long_command,
+        )
+        assert answers[1].startswith("t\n\n")
+        assert "mean 3.0" in answers[2]
+
+        listing, rerun, absent = await converse(
+            "t1",
+            ("ls", {"path": "/"}),
+            ("execute", {"command": "python analyse.py"}),
+            ("read_file", {"file_path": "/scrap.txt"}),
+        )
+        assert ("/final_report.md" in listing, "scrap" in listing) == (True, False)
+        assert ("mean 4.0" in rerun, "not found" in absent) == (True, True)
+
+        await converse("t2", ("write_file", {"file_path": "/final_report.md", "content": "two"}))
+        assert (await tree_of(storage))["/workspace/final_report.md"] == b"mean 3.0\n"
+        assert await tree_of(storage, "t2") == {"/workspace/final_report.md": b"two"}
+        assert len(await gateway.billing.charges("ada")) == 3
+
+
+@pytest.fixture
+def relay(service):
+    with Relay(service.url) as running:
+        yield running
+
+
+@pytest.fixture
+def backend(service, relay):
+    client = SyncComputeClient(relay.url, service.secret, retry_seconds=0)
+    with client:
+        yield ContainerSandboxBackend(LazyEnvironment(client, "ada", "t1"))
+
+
+def test_virtual_paths_lead_into_the_workspace(backend):
+    for path in ("/a/one.py", "/workspace/a/two.py", "/__global__/three.py", "/tmp/four.py"):
+        assert backend.write(path, "needle\n").path == path
+    assert backend.execute("ls a").output == "one.py\ntwo.py\n"
+    assert [each["path"] for each in backend.ls("/a").entries] == ["/a/one.py", "/a/two.py"]
+    assert [each["path"] for each in backend.glob("t*.py").matches] == ["/a/two.py"]
+    assert backend.grep("needle", "/workspace", "one.*").matches[0]["path"] == "/workspace/a/one.py"
+    assert backend.read("/../etc/passwd").error.startswith("InvalidPath")
+    assert backend.write("/threads/t2/f", "x").error.startswith("ReadOnlyPath")
+    assert backend.write("/big", "a" * 100_000).error is None
+    assert backend.edit("/big", "a" * 100_000, "b" * 100_000).occurrences == 1
+    assert {each.logical_path for each in backend.destroy().artifacts} == {
+        *("/workspace/a/one.py", "/workspace/a/two.py", "/workspace/big", "/__global__/three.py")
+    }
+
+
+def test_an_outage_is_an_error_and_never_an_empty_result(backend, relay):
+    backend.write("/f", "x")
+    relay.refuse_requests_with = b" HTTP/1.1"
+    for result in (
+        *(backend.ls("/"), backend.glob("*"), backend.grep("x"), backend.read("/f")),
+        *(backend.write("/f", "y"), backend.edit("/f", "x", "y"), backend.delete("/f")),
+        *(*backend.upload_files([("/f", b"y")]), *backend.download_files(["/f"])),
+    ):
+        assert result.error.startswith("ComputeUnavailable")
+    refused = backend.execute("true")
+    assert (refused.exit_code, refused.output[:18]) == (125, "ComputeUnavailable")
+    relay.refuse_requests_with = None
+    assert backend.execute("cat f; echo E >&2; exit 3").output == "x\nE\n"
+
+
+def test_skills_and_memory_stay_on_the_gateway_and_large_output_in_the_sandbox(backend, tmp_path):
+    for name in ("skills", "memory"):
+        (tmp_path / name).mkdir()
+    (tmp_path / "skills/how.md").write_text("Be brief.")
+    agent = agent_that_calls(
+        backend.with_local(skills=tmp_path / "skills", memory=tmp_path / "memory"),
+        ("read_file", {"file_path": "/skills/how.md"}),
+        ("write_file", {"file_path": "/memory/note.md", "content": "Noted."}),
+        ("execute", {"command": "ls -A /skills /memory /workspace"}),
+        ("execute", {"command": "seq 100000"}),
+        ("grep", {"pattern": "54321", "path": "/large_tool_results", "output_mode": "content"}),
+    )
+    skill, _, seen, large, found = answers_in(agent.invoke(TASK))
+    assert ("Be brief." in skill, (tmp_path / "memory/note.md").read_text()) == (True, "Noted.")
+    assert ".md" not in seen
+    assert (len(large) < 10_000, "54321" in found) == (True, True)
+
+
+_USES_THE_PROVIDER = """
+from deepagents_code.integrations.sandbox_factory import create_sandbox, get_default_working_dir
+
+with create_sandbox("exec-service") as sandbox:
+    sandbox.write("/workspace/f.txt", "hi")
+    with create_sandbox("exec-service", sandbox_id=sandbox.id) as again:
+        found = again.glob("*.txt").matches[0]["path"]
+        print(get_default_working_dir("exec-service"), again.read(found).file_data["content"])
+    print(sandbox.execute("cat f.txt").output, sandbox.id)
+"""
+
+
+def test_deepagents_code_finds_the_provider(installs, service, tmp_path):
+    """It pins its own dependencies, the oldest deepagents that we allow among them."""
+    client = f"{installs.client_wheel}[deepagents]"
+    programs = installs.install("deepagents-code", client, "deepagents-code==0.1.57", locked=False)
+    variables = service.client_variables | {"HOME": str(tmp_path)}
+    said = run(programs / "python", "-I", "-c", _USES_THE_PROVIDER, env=variables).splitlines()
+    assert "/workspace hi" in said
+    [identifier] = [line[3:] for line in said if line.startswith("hi env_")]
+    assert service.state_of(EnvironmentRef(identifier, *["deepagents-code"] * 2)) == State.STOPPED
