@@ -75,3 +75,29 @@ make_venv() {
     --constraint "$ROOT/requirements-dev.lock" --editable "$ROOT" "$@"
   touch "$stamp"
 }
+
+# start_dev_service DIR OPTION...: in the background, with its variables exported once it is ready.
+start_dev_service() {
+  local state=$1
+  shift
+  say "Starting the service"
+  mkdir -p "$state"
+  : >"$state/ready"
+  exec-service dev --dir "$state" --port 0 "$@" >"$state/ready" 2>"$state/log" &
+  until [ -s "$state/ready" ]; do
+    kill -0 $! 2>/dev/null || { cat "$state/log" >&2; die "the service did not start"; }
+    sleep 0.1
+  done
+  set -a
+  # shellcheck source=/dev/null
+  . "$state/.env"
+  set +a
+}
+
+# The service goes last, so that the others can still end their environments.
+stop_jobs() {
+  local pid
+  for pid in $(jobs -p | tac); do
+    if kill "$pid" 2>/dev/null; then wait "$pid" || true; fi
+  done
+}

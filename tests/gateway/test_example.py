@@ -1,0 +1,46 @@
+import contextlib
+import os
+import subprocess
+
+import httpx
+
+from tests.harness.installs import CHECKOUT
+from tests.harness.waiting import free_port, wait_for
+
+
+@contextlib.contextmanager
+def example(state):
+    variables = os.environ | {"STATE": str(state), "PORT": str(port := free_port())}
+    with (
+        subprocess.Popen([CHECKOUT / "scripts/example-gateway"], env=variables) as process,
+        httpx.Client(base_url=f"http://127.0.0.1:{port}", timeout=60) as http,
+    ):
+
+        def is_up():
+            assert process.poll() is None
+            with contextlib.suppress(httpx.TransportError):
+                return http.get("/").is_success
+
+        try:
+            wait_for(is_up, "the example", 120)
+            yield http
+        finally:
+            process.terminate()
+    assert list(state.glob("sandboxes/*/*")) == []
+
+
+def test_the_example_gateway_works_from_one_command_and_keeps_its_state(tmp_path):
+    with example(tmp_path) as http:
+        assert http.put("/threads/t/files/数据.txt", content=b"b\na\n").is_success
+        turn = http.post("/threads/t/turns", json={"command": "sort *.txt | tee 'a;b'"}).json()
+        assert (turn["stdout"], turn["charge"]["compute_minutes"]) == ("a\nb\n", 1)
+        assert http.post("/threads/t/turns", content="{").json()["code"] == "InvalidRequest"
+        assert http.get("/files/absent").status_code == 404
+        assert http.get("/admin/fallback-sync-recovery").status_code == 401
+        assert http.get("/balance", headers={"Host": "other.example"}).status_code == 400
+    with example(tmp_path) as http:
+        result, upload = http.get("/threads/t/files").json()["files"]
+        download = http.get(f"/files/{result['file_id']}")
+        assert (download.text, upload["logical_path"]) == ("a\nb\n", "/workspace/数据.txt")
+        assert download.headers["content-disposition"].endswith("''a%3Bb")
+        assert http.get("/balance").json()["compute_minutes_remaining"] == 299
