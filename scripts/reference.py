@@ -16,6 +16,7 @@ from daemon.http.openapi import openapi_document, signed_name
 from gateway_client.contract.admin.routes import ROUTES
 from gateway_client.contract.errors import ERRORS_BY_CODE
 from gateway_client.contract.tools import STREAM_DOWNLOAD, STREAMS, TOOLS
+from gateway_client.gateway import GatewaySettings
 
 DOCS = Path(__file__).parents[1] / "docs"
 _NOTICE = "<!-- Written by `nox -s docs`. Edit the models, not this page. -->"
@@ -33,6 +34,10 @@ def pages() -> dict[Path, str]:
 def _configuration_page() -> Lines:
     yield from (_NOTICE, "# Configuration", "", inspect.cleandoc(Config.__doc__ or ""))
     yield from _table(["Key", "Default", "Meaning"], _settings(Config, ""))
+    yield from ("", "## The Gateway", "")
+    yield "`Gateway.from_env()` reads these, and [the client's variables](client.md#settings)."
+    variables = ([name.upper(), *rest] for name, *rest in _settings(GatewaySettings, ""))
+    yield from _table(["Variable", "Default", "Meaning"], variables)
 
 
 def _settings(model: type[BaseModel], prefix: str) -> Iterator[list[str]]:

@@ -1,32 +1,19 @@
-import itertools
-
 import anyio
 import pytest
 from deepagents import create_deep_agent
-from langchain_core.language_models import GenericFakeChatModel
-from langchain_core.messages import AIMessage, ToolMessage
+from langchain_core.messages import ToolMessage
 
 from gateway_client import EnvironmentRef, State, SyncComputeClient
 from gateway_client.client.lazy import LazyEnvironment
 from gateway_client.deepagents import ContainerSandboxBackend
 from tests.harness.gateway import eventually, tree_of
 from tests.harness.installs import run
+from tests.harness.models import model_that_calls
 from tests.harness.relay import Relay
 
 
-class ScriptedModel(GenericFakeChatModel):
-    def bind_tools(self, *_, **__):
-        return self
-
-
 def agent_that_calls(backend, *calls):
-    numbers = itertools.count()
-    script = [
-        AIMessage("", tool_calls=[{"name": name, "args": args, "id": f"call_{next(numbers)}"}])
-        for name, args in calls
-    ]
-    model = ScriptedModel(messages=iter([*script, AIMessage("Done.")]), disable_streaming=True)
-    return create_deep_agent(model, backend=backend)
+    return create_deep_agent(model_that_calls(*calls), backend=backend)
 
 
 def answers_in(state):
