@@ -18,13 +18,10 @@ class Claim:
     minutes: int
     price: Decimal
     kept_minutes: int = 0
-    """Free minutes that were set aside for it when the account's were cut or granted anew."""
+    """Free minutes that the account has lost since it began. It shares them with those that were
+    open with it, so what one uses is taken from all."""
     is_sealed: bool = False
     """It began before the latest grant, of which it gets nothing."""
-
-    @property
-    def uncovered(self) -> int:
-        return max(self.minutes - self.kept_minutes, 0)
 
 
 def billed_minutes(runtime_seconds: float) -> int:
@@ -33,11 +30,12 @@ def billed_minutes(runtime_seconds: float) -> int:
 
 def worst_cost(claims: Sequence[Claim], free_minutes: int) -> Decimal:
     """If every turn runs to its limit, and the cheapest are the ones to get the free minutes."""
-    cost = Decimal(0)
+    cost, kept_used = Decimal(0), 0
     for claim in sorted(claims, key=lambda claim: claim.price):
-        free = 0 if claim.is_sealed else min(claim.uncovered, max(free_minutes, 0))
-        free_minutes -= free
-        cost += to_money((claim.uncovered - free) * claim.price)
+        kept = min(claim.minutes, max(claim.kept_minutes - kept_used, 0))
+        free = 0 if claim.is_sealed else min(claim.minutes - kept, max(free_minutes, 0))
+        kept_used, free_minutes = kept_used + kept, free_minutes - free
+        cost += to_money((claim.minutes - kept - free) * claim.price)
     return cost
 
 

@@ -78,6 +78,8 @@ def preflight(
     refused = ComputeQuotaResult(False, plan, free, cash, price, 0, pricing.version)
     if plan == STARTER:
         return replace(refused, reason=f"the {STARTER} plan has no compute")
+    if plan not in pricing.plans:
+        return replace(refused, reason=f"the plan {plan} is not on offer")
     if free < 0 or cash < 0:
         log.error("the user %r has a negative balance: %s minutes, %s", account.uid, free, cash)
         return replace(refused, reason="the balance is negative")
@@ -129,15 +131,20 @@ def place(
 def set_aside(connection: sa.Connection, uid: str, lapsing_minutes: int, seal: bool) -> None:
     """Give open holds the free minutes that the account is about to lose.
 
-    A turn then costs the same whether it is settled before the change or after it.
+    Turns then cost the same whether they are settled before the change or after it.
     """
-    claims = claims_of(connection, uid).items()
-    for hold_id, claim in sorted(claims, key=lambda pair: pair[1].price, reverse=True):
-        if not claim.is_sealed:
-            share = min(claim.uncovered, max(lapsing_minutes, 0))
-            lapsing_minutes -= share
-            change = {"kept_minutes": claim.kept_minutes + share, "is_sealed": seal}
-            connection.execute(sa.update(holds).where(holds.c.hold_id == hold_id), change)
+    unsealed = sa.update(holds).where(holds.c.user_uid == uid, ~holds.c.is_sealed)
+    kept = holds.c.kept_minutes + max(lapsing_minutes, 0)
+    connection.execute(unsealed.values(kept_minutes=kept, is_sealed=seal))
+
+
+def use_kept_minutes(connection: sa.Connection, uid: str, minutes: int) -> None:
+    left = sa.case((holds.c.kept_minutes > minutes, holds.c.kept_minutes - minutes), else_=0)
+    connection.execute(sa.update(holds).where(holds.c.user_uid == uid).values(kept_minutes=left))
+
+
+def amend(connection: sa.Connection, hold_id: str, /, **changes: object) -> None:
+    connection.execute(sa.update(holds).where(holds.c.hold_id == hold_id).values(changes))
 
 
 def renew(connection: sa.Connection, hold_ids: Collection[str], until: datetime) -> int:

@@ -1,6 +1,6 @@
 """Grants of free minutes: the first, the monthly ones, and those of a change of plan."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from datetime import datetime
 
 import sqlalchemy as sa
@@ -24,7 +24,11 @@ class Subscription:
         """Make the grant that is due, if one is. Unused minutes do not carry over."""
         account = self.account
         end = account.compute_quota_period_end
-        if end is None and account.plan_at(self.now) != STARTER:
+        coming = replace(account, plan=account.compute_next_plan or account.plan).plan_at(self.now)
+        if coming != STARTER and coming not in self.pricing.plans:
+            # The grant waits for the plan or for a change of it. Payments must still go through.
+            return False
+        if end is None and coming != STARTER:
             # The application set the plan itself. Any minutes that it counted are left alone.
             if not account.compute_minutes_remaining and not account.compute_minutes_used:
                 self._grant(self._minutes_of(account.plan), "backfill")
@@ -32,8 +36,7 @@ class Subscription:
             return True
         if end is None or self.now < end:
             return False
-        account.plan = account.compute_next_plan or account.plan
-        account.plan, account.compute_next_plan = account.plan_at(self.now), None
+        account.plan, account.compute_next_plan = coming, None
         self._grant(self._minutes_of(account.plan), "monthly refresh")
         account.compute_minutes_used = 0
         months = 0
@@ -46,28 +49,32 @@ class Subscription:
         account, minutes = self.account, self._minutes_of(plan)
         previous, remaining = account.plan_at(self.now), account.compute_minutes_remaining
         account.compute_next_plan, account.compute_plan_expires_at = None, expires_at
-        is_downgrade = plan == STARTER or (
-            previous not in (STARTER, plan) and minutes < account.compute_quota_monthly
-        )
+        # A period keeps its grant through a cancellation, so subscribing again brings no new one.
+        granted = account.compute_quota_monthly if account.compute_quota_period_end else 0
+        is_downgrade = plan == STARTER or (plan != previous and minutes < granted)
         if is_downgrade and not immediately:
             # Starter stops new turns at once. The minutes last until the period ends either way.
-            if plan == STARTER:
+            if STARTER in (plan, previous) or previous not in self.pricing.plans:
                 account.plan = plan
             else:
                 account.compute_next_plan = plan
             return
         account.plan, account.compute_quota_monthly = plan, minutes
         if is_downgrade and remaining > minutes:
-            self.cut(remaining - minutes)
+            holds.set_aside(self.connection, account.uid, remaining - minutes, seal=False)
             self._post(minutes - remaining, "downgrade")
-        elif not is_downgrade and plan != previous and remaining < minutes:
+        elif plan != previous and minutes > max(granted, remaining):
             self._grant(minutes, "upgrade")
         if account.compute_quota_period_end is None:
             self._begin_period(self.now)
 
     def cut(self, minutes: int) -> None:
-        """Call this before taking free minutes away."""
-        holds.set_aside(self.connection, self.account.uid, minutes, seal=False)
+        """Call this before taking free minutes away. Open turns keep what they counted on."""
+        account = self.account
+        claims = holds.claims_of(self.connection, account.uid).values()
+        needed = sum(max(c.minutes - c.kept_minutes, 0) for c in claims if not c.is_sealed)
+        short = needed - (account.compute_minutes_remaining - minutes)
+        holds.set_aside(self.connection, account.uid, min(minutes, short), seal=False)
 
     def _grant(self, minutes: int, reason: str) -> None:
         remaining = self.account.compute_minutes_remaining

@@ -18,6 +18,7 @@ from gateway_client.billing.pricing import LONGEST_RUN_SECONDS, MOST_MINUTES, ST
 from gateway_client.billing.settlement import Charge
 from gateway_client.contract.admin.usage import UsageRecord
 from gateway_client.contract.errors import (
+    AccountNotFound,
     InsufficientComputeBalance,
     InvalidRequest,
     PricingConfigError,
@@ -123,6 +124,18 @@ class Billing:
         """However often it is called for one environment, and from wherever, it charges once."""
         return await self._database.transact(settlement.settle, record, self.pricing, self._clock())
 
+    async def has_account(self, user_id: str) -> bool:
+        try:
+            await self._database.transact(accounts.lock, user_id)
+        except AccountNotFound:
+            return False
+        return True
+
+    async def charge_for(self, environment_id: str) -> Charge | None:
+        query = sa.select(tables.usage_log).filter_by(environment_id=environment_id)
+        rows = await self._database.rows(query)
+        return Charge.of(rows[0], already_settled=True) if rows else None
+
     async def charges(self, user_id: str, limit: int = 100) -> list[Charge]:
         """The newest first."""
         usage = tables.usage_log
@@ -141,7 +154,7 @@ class Billing:
             sa.select(uid).join(tables.balances).where(is_due, uid.is_not(None))
         ):
             try:
-                await self.account(row["uid"])
+                self.pricing.plan((await self.account(row["uid"])).plan)
                 count += 1
             except (PricingConfigError, InvalidRequest) as error:
                 log.error("the minutes of %r were not refreshed: %s", row["uid"], error)

@@ -52,7 +52,8 @@ def settle(
     prices = _prices(record, account.plan, pricing)
     price, minutes = prices.overtime_price_per_minute, billed_minutes(record.runtime_seconds)
     claim = holds.claims_of(connection, account.uid).get(prices.hold_id or "", Claim(0, price))
-    uncovered = max(minutes - claim.kept_minutes, 0)
+    kept = min(minutes, claim.kept_minutes)
+    uncovered = minutes - kept
     free = 0 if claim.is_sealed else min(uncovered, max(account.compute_minutes_remaining, 0))
     overtime = uncovered - free
     amount = to_money(overtime * price)
@@ -91,6 +92,8 @@ def settle(
             description=f"{overtime} min of {record.resource_class} at {price}",
         )
     accounts.save(connection, account)
+    if kept:
+        holds.use_kept_minutes(connection, account.uid, kept)
     if prices.hold_id:
         holds.release(connection, prices.hold_id)
     return Charge.of(row, already_settled=False)

@@ -4,7 +4,7 @@ from datetime import UTC, datetime
 from decimal import ROUND_HALF_UP, Decimal
 from typing import Any
 
-from sqlalchemy import DateTime, Dialect, Numeric, Text, TypeDecorator
+from sqlalchemy import DateTime, Dialect, Numeric, TypeDecorator
 from sqlalchemy.types import TypeEngine
 
 from gateway_client.contract.errors import InvalidRequest
@@ -22,23 +22,24 @@ def utc_now() -> datetime:
 
 
 class Money(TypeDecorator[Decimal]):
-    """NUMERIC(12,6). SQLite would make a float of that, so there it is the number's text.
+    """NUMERIC(12,6), so that an application's own SQL compares it as a number.
 
-    So sums and comparisons of money are made in Python, never in SQL.
+    SQLite keeps it in a double, from which twelve digits always come back exactly. A sum of those
+    need not, so all arithmetic is done in Python.
     """
 
     impl = Numeric(12, 6)
     cache_ok = True
 
     def load_dialect_impl(self, dialect: Dialect) -> TypeEngine[Any]:
-        return Text() if dialect.name == "sqlite" else Numeric(12, 6)
+        return Numeric(12, 6, asdecimal=False) if dialect.name == "sqlite" else Numeric(12, 6)
 
-    def process_bind_param(self, value: Decimal | None, dialect: Dialect) -> Decimal | str | None:
+    def process_bind_param(self, value: Decimal | None, dialect: Dialect) -> Decimal | None:
         if value is None:
             return None
         if abs(value) > LARGEST_AMOUNT:
             raise InvalidRequest(f"{value} is more than the largest amount, {LARGEST_AMOUNT}")
-        return str(to_money(value)) if dialect.name == "sqlite" else to_money(value)
+        return to_money(value)
 
     def process_result_value(self, value: Any, dialect: Dialect) -> Decimal | None:
         return None if value is None else to_money(Decimal(value))

@@ -83,9 +83,10 @@ class _Upgrade:
     def _convert(self, table: str, columns: list[str]) -> None:
         kinds = self._before.get(table, {})
         outdated = [name for name in columns if name in kinds and not self._is_money(kinds[name])]
-        exact = {name: self._exact_values(table, name) for name in outdated}
+        for name in outdated:
+            self._require_amounts(table, name)
         if self._is_sqlite and outdated:
-            self._rebuild(table, exact)
+            self._rebuild(table, outdated)
             return
         for name in outdated:
             # Straight from `real`, PostgreSQL would keep only six digits.
@@ -94,17 +95,14 @@ class _Upgrade:
             )
 
     def _is_money(self, kind: Any) -> bool:
-        if self._is_sqlite:
-            return isinstance(kind, sa.Text)
         return isinstance(kind, sa.NUMERIC) and (kind.precision, kind.scale) == (12, 6)
 
-    def _exact_values(self, table: str, column: str) -> dict[str, str]:
-        """Each value as text, and as money. It refuses one that would not survive."""
-        exact = {}
+    def _require_amounts(self, table: str, column: str) -> None:
+        """Refuse a value that would not survive."""
         distinct = f"SELECT DISTINCT CAST({column} AS TEXT) FROM {table} WHERE {column} IS NOT NULL"
         for (stored,) in self._connection.exec_driver_sql(distinct):
             try:
-                fits = abs(amount := to_money(Decimal(stored))) <= LARGEST_AMOUNT
+                fits = abs(to_money(Decimal(stored))) <= LARGEST_AMOUNT
             except InvalidOperation:
                 fits = False
             if not fits:
@@ -112,10 +110,8 @@ class _Upgrade:
                     f"{table}.{column} holds {stored!r}, which is not an amount up to"
                     f" {LARGEST_AMOUNT}; nothing was changed"
                 )
-            exact[stored] = str(amount)
-        return exact
 
-    def _rebuild(self, table: str, exact: dict[str, dict[str, str]]) -> None:
+    def _rebuild(self, table: str, columns: list[str]) -> None:
         """SQLite changes a type by copying the table, which Alembic does without these parts."""
         run = self._connection.exec_driver_sql
         extras = run(
@@ -135,14 +131,9 @@ class _Upgrade:
                 table, recreate="always", table_args=unnamed, table_kwargs=options
             ) as batch,
         ):
-            for column in exact:
-                batch.alter_column(column, type_=sa.Text())
+            for column in columns:
+                batch.alter_column(column, type_=sa.Numeric(12, 6))
         run("PRAGMA legacy_alter_table = OFF")
-        for column, values in exact.items():
-            rows = run(f"SELECT rowid, {column} FROM {table} WHERE {column} IS NOT NULL").all()
-            if rows:
-                changes = [(values[stored], rowid) for rowid, stored in rows]
-                run(f"UPDATE {table} SET {column} = ? WHERE rowid = ?", changes)
         present = set(run("SELECT name FROM sqlite_master").scalars())
         for name, statement in extras:
             if name not in present:

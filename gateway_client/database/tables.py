@@ -127,6 +127,7 @@ holds = Table(
     _text("price_per_minute"),
     _zero("kept_minutes"),
     Column("is_sealed", Boolean, nullable=False, server_default=false()),
+    Column("allow_partial", Boolean, nullable=False, server_default=false()),
     Column("lease_until", UtcTime, nullable=False),
     _now("created_at"),
     Index("idx_compute_holds_user", "user_uid"),

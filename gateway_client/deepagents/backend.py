@@ -14,6 +14,7 @@ from gateway_client.client.threads import in_own_thread
 from gateway_client.contract import errors
 from gateway_client.contract.environments import DestroyEnvironmentResponse, InputObject
 from gateway_client.deepagents.operations import Operations
+from gateway_client.deepagents.read_only import ReadOnlyFolder
 
 P = ParamSpec("P")
 T = TypeVar("T")
@@ -76,13 +77,19 @@ class ContainerSandboxBackend(protocol.SandboxBackendProtocol):
     def with_local(
         self, *, skills: Route | None = None, memory: Route | None = None
     ) -> CompositeBackend:
-        """/skills and /memory stay on the Gateway, as folders or backends. No command sees them."""
+        """/skills and /memory stay on the Gateway, as folders or backends. No command sees them.
+
+        A folder of skills is read-only, so that users can share it.
+        """
         routes: dict[str, protocol.BackendProtocol] = {}
-        for prefix, route in (("/skills/", skills), ("/memory/", memory)):
+        for prefix, route, kind in (
+            ("/skills/", skills, ReadOnlyFolder),
+            ("/memory/", memory, FilesystemBackend),
+        ):
             if isinstance(route, protocol.BackendProtocol):
                 routes[prefix] = route
             elif route is not None:
-                routes[prefix] = FilesystemBackend(os.fspath(route), virtual_mode=True)
+                routes[prefix] = kind(os.fspath(route), virtual_mode=True)
         return CompositeBackend(default=self, routes=routes)
 
     def destroy(self, /, **order: Any) -> DestroyEnvironmentResponse | None:

@@ -48,6 +48,10 @@ class Closer:
         is_due = wants_files or not record.artifacts_registered
         if is_due and not await self._register(record, outcome):
             return
+        if record.settled:
+            # It was charged before, or an operator has waived it.
+            outcome.charge = await self.billing.charge_for(record.environment_id)
+            return
         try:
             outcome.charge = await self.billing.settle(record)
         except BaseException:
@@ -62,8 +66,9 @@ class Closer:
         after_id: int | None = 0
         while after_id is not None:
             page = await self.compute.list_pending_usage(limit=_PAGE, after_id=after_id)
-            for record in filter(self._is_ours, page.records):
-                count += await self._try(record)
+            for record in page.records:
+                if await self._is_ours(record):
+                    count += await self._try(record)
             after_id = page.next_after_id
         return count
 
@@ -84,9 +89,11 @@ class Closer:
     async def _register(self, record: UsageRecord, outcome: Closed) -> bool:
         """Return whether to go on to the charge."""
         project_id = (record.budget_snapshot or {}).get("project_id")
+        # The user may have restored a file since the first time.
+        deleted = [] if record.artifacts_registered else record.deleted_file_ids
         try:
             outcome.files = await self.storage.register_artifacts(
-                *(record.user_id, record.thread_id, record.artifacts, record.deleted_file_ids),
+                *(record.user_id, record.thread_id, record.artifacts, deleted),
                 project_id=project_id if isinstance(project_id, str) else None,
             )
         except DatabaseUnavailable:
@@ -106,7 +113,8 @@ class Closer:
         await self.compute.mark_artifacts_registered(usage_id=record.id)
         return True
 
-    def _is_ours(self, record: UsageRecord) -> bool:
-        """A record with no hold is anyone's. One with another Gateway's hold is left to that."""
-        hold_id = (record.budget_snapshot or {}).get("hold_id")
-        return hold_id is None or str(hold_id).startswith(self.billing.hold_prefix)
+    async def _is_ours(self, record: UsageRecord) -> bool:
+        """One with another Gateway's hold is left to that. One with none goes by its user."""
+        if hold_id := (record.budget_snapshot or {}).get("hold_id"):
+            return str(hold_id).startswith(self.billing.hold_prefix)
+        return await self.billing.has_account(record.user_id)

@@ -11,12 +11,18 @@ from datetime import timedelta
 import sqlalchemy as sa
 
 from gateway_client.billing import holds
+from gateway_client.billing.arithmetic import billed_minutes
 from gateway_client.client.compute import ComputeClient
 from gateway_client.client.handles import EnvironmentRef
+from gateway_client.client.threads import in_own_thread
 from gateway_client.contract.admin import routes
 from gateway_client.contract.admin.environments import EnvironmentDetail
 from gateway_client.contract.environments import State
-from gateway_client.contract.errors import ComputeQuotaExceeded, ExecServiceError
+from gateway_client.contract.errors import (
+    ComputeQuotaExceeded,
+    DatabaseUnavailable,
+    ExecServiceError,
+)
 from gateway_client.database import tables
 from gateway_client.database.columns import utc_now
 from gateway_client.database.engine import Database
@@ -35,10 +41,26 @@ class Leases:
         self.length = length
         self.live: set[str] = set()
         """The holds of this process's turns."""
+        self._doubtful_until = utc_now()
 
     async def renew(self) -> None:
-        if self.live:
-            await self._database.transact(holds.renew, list(self.live), utc_now() + self.length)
+        """Outside the shared pool of threads, which slow uploads can fill."""
+        try:
+            await in_own_thread(
+                lambda: self._database.run(holds.renew, list(self.live), utc_now() + self.length)
+            )
+        except DatabaseUnavailable:
+            # The other processes could not renew either, and get a lease's time to do so.
+            self._doubtful_until = utc_now() + self.length
+            raise
+
+    async def allow_partial(self, hold_id: str) -> None:
+        """For whoever ends the turn, should its own process die."""
+        await self._database.transact(holds.amend, hold_id, allow_partial=True)
+
+    async def shrink(self, hold_id: str, runtime_seconds: float) -> None:
+        """A kept workspace has stopped running, so the rest of its hold is free again."""
+        await self._database.transact(holds.amend, hold_id, minutes=billed_minutes(runtime_seconds))
 
     def confirm(self, hold_id: str) -> None:
         """Before a create, so that a process that was frozen spends nothing unheld. It blocks."""
@@ -58,47 +80,58 @@ class Leases:
     async def reconcile(self, hold_prefix: str, live_threads: Collection[str] | None) -> list[str]:
         """Return the environments that were ended."""
         # A hold is older than its environment, so in this order no new turn looks abandoned.
-        running = await self._running(hold_prefix)
+        running = await self.environments(hold_prefix, State.RUNNING)
         now, held = utc_now(), await self._database.rows(sa.select(tables.holds))
+        if now < self._doubtful_until:
+            return []
         alive = self.live | {row["hold_id"] for row in held if row["lease_until"] > now}
+        partial = {row["hold_id"] for row in held if row["allow_partial"]}
         ended = []
         for each in running:
             is_wanted = live_threads is None or each.thread_id in live_threads
-            if (each.idempotency_key not in alive or not is_wanted) and await self._end(each):
+            key = each.idempotency_key
+            if (key not in alive or not is_wanted) and await self._end(each, key in partial):
                 ended.append(each.environment_id)
         for row in held:
-            hold_id = row["hold_id"]
-            if hold_id not in alive and not await self._is_owed(row["user_uid"], hold_id):
-                is_released = await self._database.transact(holds.release, hold_id, now)
+            if row["hold_id"] not in alive and not await self._is_owed(row):
+                is_released = await self._database.transact(holds.release, row["hold_id"], now)
                 self._counters.holds_released += is_released
         return ended
 
-    async def _running(self, hold_prefix: str) -> list[EnvironmentDetail]:
+    async def environments(
+        self, hold_prefix: str, state: State, user_id: str | None = None
+    ) -> list[EnvironmentDetail]:
         found: list[EnvironmentDetail] = []
         before_id = None
         while True:
             page = await self._compute.list_all_environments(
-                state=State.RUNNING, limit=1000, before_id=before_id
+                state=state, user_id=user_id, limit=1000, before_id=before_id
             )
             found += page.environments
             if (before_id := page.next_before_id) is None:
                 return [e for e in found if (e.idempotency_key or "").startswith(hold_prefix)]
 
-    async def _end(self, environment: EnvironmentDetail) -> bool:
+    async def _end(self, environment: EnvironmentDetail, allow_partial: bool) -> bool:
         log.warning("ending %s, whose turn is gone", environment.environment_id)
         try:
-            await self._compute.destroy_environment(reference_to(environment))
+            await self._compute.destroy_environment(
+                reference_to(environment), allow_partial=allow_partial
+            )
         except ExecServiceError as error:
             log.error("%s did not end: %s", environment.environment_id, error)
             return False
         self._counters.environments_reconciled += 1
         return True
 
-    async def _is_owed(self, user_id: str, hold_id: str) -> bool:
+    async def _is_owed(self, hold: sa.RowMapping) -> bool:
         """An operator may also have marked the record as settled, to waive it."""
-        environment = await self.environment_of(user_id, hold_id)
+        environment = await self.environment_of(hold["user_uid"], hold["hold_id"])
         if environment is None:
             return False
+        if environment.state == State.STOPPING_FAILED:
+            await self.shrink(hold["hold_id"], environment.runtime_seconds)
+            if hold["allow_partial"] and environment.next_retry_at is None:
+                await self._end(environment, allow_partial=True)
         page = await self._compute.admin(
             routes.PENDING_USAGE, environment_id=environment.environment_id
         )

@@ -9,12 +9,15 @@ from datetime import timedelta
 from typing import Any, Self, Unpack
 
 import anyio
+from anyio.abc import TaskGroup
 
 from gateway_client.billing import Billing, Pricing
 from gateway_client.client.blocking import SyncComputeClient
 from gateway_client.client.compute import ComputeClient
 from gateway_client.client.environ import objects_from, tls_from
 from gateway_client.client.handles import EnvironmentRef
+from gateway_client.contract.admin.environments import EnvironmentDetail
+from gateway_client.contract.environments import State
 from gateway_client.contract.errors import (
     ComputeUnavailable,
     ExecServiceError,
@@ -57,7 +60,8 @@ class Gateway:
         )
         self._billing: Billing | None = None
         self._turns: Turns | None = None
-        self._is_running = self._is_store_sound = False
+        self._tasks: TaskGroup | None = None
+        self._is_store_sound = False
         if settings.execution_service_url or settings.gateway_pricing_file.exists():
             self._billing = Billing(self.database, Pricing.load(settings.gateway_pricing_file))
         if settings.execution_service_url:
@@ -104,8 +108,8 @@ class Gateway:
             stack.callback(tasks.cancel_scope.cancel)
             for loop in self._loops():
                 tasks.start_soon(repeat, *loop)
-            self._is_running = True
-            stack.callback(setattr, self, "_is_running", False)
+            self._tasks = tasks
+            stack.callback(setattr, self, "_tasks", None)
             yield
 
     @contextlib.asynccontextmanager
@@ -119,10 +123,13 @@ class Gateway:
         if unknown := options.keys() - TurnOptions.__annotations__.keys():
             raise TypeError(f"a turn has no option {min(unknown)}")
         scope = self._scope(user_id, thread_id, options.get("project_id"))
+        tasks = self._tasks
+        assert tasks
         async with contextlib.AsyncExitStack() as stack:
             try:
                 await self.require_compute()
-                turn = await stack.enter_async_context(self._compute_side.run(scope, **options))
+                running = self._compute_side.run(scope, tasks, **options)
+                turn = await stack.enter_async_context(running)
             except ComputeUnavailable:
                 self.counters.compute_unavailable += 1
                 raise
@@ -134,9 +141,15 @@ class Gateway:
     ) -> AsyncIterator[DegradedWorkspace]:
         """A folder with the thread's files, to read and edit but never to run. It is free."""
         scope = self._scope(user_id, thread_id, project_id)
+        await self.storage.require_own(scope)
         self.counters.degraded_turns += 1
         async with self.storage.recoveries.workspace(scope) as workspace:
             yield workspace
+
+    async def kept_turns(self, user_id: str | None = None) -> list[EnvironmentDetail]:
+        """Those whose results could not be stored, and which `finish_turn` can end."""
+        prefix = self.billing.hold_prefix
+        return await self._compute_side.leases.environments(prefix, State.STOPPING_FAILED, user_id)
 
     async def finish_turn(
         self, user_id: str, thread_id: str, environment_id: str, **order: Any
@@ -183,7 +196,7 @@ class Gateway:
         return self._turns
 
     def _scope(self, user_id: str, thread_id: str, project_id: str | None) -> Scope:
-        if not self._is_running:
+        if self._tasks is None:
             raise RuntimeError("turns run only inside `async with gateway.lifespan()`")
         return Scope(user_id, check_id("thread_id", thread_id), project_id)
 

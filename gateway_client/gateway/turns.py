@@ -8,6 +8,7 @@ from functools import partial
 from typing import Any, TypedDict, Unpack
 
 import anyio
+from anyio.abc import TaskGroup
 
 from gateway_client.billing import BudgetSnapshot
 from gateway_client.client.blocking import SyncComputeClient
@@ -15,6 +16,7 @@ from gateway_client.client.compute import ComputeClient
 from gateway_client.client.handles import EnvironmentRef
 from gateway_client.client.lazy import LazyEnvironment
 from gateway_client.client.threads import in_own_thread
+from gateway_client.contract import paths
 from gateway_client.contract.admin import routes
 from gateway_client.contract.commands import ExecuteCommandResponse
 from gateway_client.contract.environments import (
@@ -22,8 +24,12 @@ from gateway_client.contract.environments import (
     DestroyEnvironmentResponse,
     InputObject,
 )
-from gateway_client.contract.errors import ComputeUnavailable, ExecServiceError
-from gateway_client.contract.paths import OUTPUT_ROOTS
+from gateway_client.contract.errors import (
+    ArtifactLimitExceeded,
+    ArtifactUploadFailed,
+    ComputeUnavailable,
+    ExecServiceError,
+)
 from gateway_client.gateway.closing import Closed, Closer
 from gateway_client.gateway.leases import Leases, reference_to
 from gateway_client.storage.places import Scope, key_segment
@@ -89,7 +95,9 @@ class Turns:
     blocking: SyncComputeClient
 
     @contextlib.asynccontextmanager
-    async def run(self, scope: Scope, **options: Unpack[TurnOptions]) -> AsyncIterator[Turn]:
+    async def run(
+        self, scope: Scope, tasks: TaskGroup, **options: Unpack[TurnOptions]
+    ) -> AsyncIterator[Turn]:
         assert scope.thread_id
         budget = await self.closer.billing.place_hold(
             *(scope.owner, scope.thread_id),
@@ -99,16 +107,27 @@ class Turns:
         )
         budget.project_id = scope.project_id
         self.leases.live.add(budget.hold_id)
-        turn = None
+        turn, is_over = None, anyio.Event()
+        allow_partial = options.get("allow_partial", False)
+
+        async def end() -> None:
+            try:
+                with anyio.CancelScope(shield=True):
+                    await self._end(scope, budget, turn, allow_partial)
+            finally:
+                self.leases.live.discard(budget.hold_id)
+                is_over.set()
+
         try:
+            if allow_partial:
+                await self.leases.allow_partial(budget.hold_id)
             turn = await self._prepare(scope, budget, options)
             yield turn
         finally:
-            try:
-                with anyio.CancelScope(shield=True):
-                    await self._end(scope, budget, turn, options.get("allow_partial", False))
-            finally:
-                self.leases.live.discard(budget.hold_id)
+            # In a task of the lifespan's, since asyncio's own cancellation goes through a shield.
+            tasks.start_soon(end)
+            with anyio.CancelScope(shield=True):
+                await is_over.wait()
 
     async def finish(self, environment: EnvironmentRef, result: TurnResult, **order: Any) -> None:
         compute = self.closer.compute
@@ -125,7 +144,7 @@ class Turns:
         storage = self.closer.storage
         await storage.recoveries.retry_now(scope)
         inputs = await storage.build_input_manifest(
-            scope.owner, scope.thread_id, options.get("paths", OUTPUT_ROOTS)
+            scope.owner, scope.thread_id, options.get("paths", paths.OUTPUT_ROOTS)
         )
         sandbox = LazyEnvironment(
             *(self.blocking, scope.owner, scope.thread_id),
@@ -150,12 +169,21 @@ class Turns:
         result = turn.result if turn else TurnResult()
         try:
             if turn and (environment := await self._environment_of(scope, turn)):
-                await self.finish(environment, result, allow_partial=allow_partial)
+                try:
+                    await self.finish(environment, result, allow_partial=allow_partial)
+                except (ArtifactLimitExceeded, ArtifactUploadFailed):
+                    status = await self.closer.compute.get_environment_status(environment)
+                    await self.leases.shrink(budget.hold_id, status.runtime_seconds)
+                    raise
+                result.problems += _unkept_inputs(turn)
             else:
                 await self.leases.release(budget.hold_id)
         except ExecServiceError as error:
             log.error("the turn %s is not finished: %s", budget.hold_id, error)
             result.problems.append(f"{error.code}: {error}")
+        except Exception:
+            log.exception("the turn %s is not finished", budget.hold_id)
+            result.problems.append("InternalError: the turn is not finished yet")
 
     async def _environment_of(self, scope: Scope, turn: Turn) -> EnvironmentRef | None:
         sandbox = turn.sandbox
@@ -165,3 +193,14 @@ class Turns:
             return made
         found = await self.leases.environment_of(scope.owner, sandbox.key)
         return reference_to(found) if found else None
+
+
+def _unkept_inputs(turn: Turn) -> list[str]:
+    skipped = turn.result.ended.skipped_artifacts if turn.result.ended else []
+    given = [each.mount_path for each in turn.inputs if not each.read_only]
+    holding = {place for path in given for place in (*paths.ancestors(path), path)}
+    return [
+        f"No change to {each.logical_path} is kept: {each.reason}"
+        for each in skipped
+        if each.logical_path in holding
+    ]

@@ -55,7 +55,7 @@ class DegradedWorkspace:
     path: Path
     """It has `workspace` and `__global__`. Whatever else is put in it counts as /workspace."""
     unavailable: list[str] = field(default_factory=list)
-    """Files that were too large to copy in, or that the store did not give."""
+    """Files that were too large to copy in, or that the store has not given or not yet taken."""
     files: list[FileRecord] = field(default_factory=list)
     """Once the block has ended, the new and changed files."""
     failed: list[FailedFile] = field(default_factory=list)

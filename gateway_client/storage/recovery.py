@@ -68,6 +68,7 @@ class Recoveries:
         folder, room = await run_sync(self._make_folder, scope.owner)
         with folder.locked(wait=True):
             workspace = await run_sync(folder.fill, scope, room)
+            workspace.unavailable += await self._unstored(scope)
             try:
                 yield workspace
             finally:
@@ -127,17 +128,33 @@ class Recoveries:
                 record = self._record_of(folder)
                 if record and record.status == "abandoned":
                     if (record.resolved_at or now) + kept < now:
-                        log.error("deleting %s, which was never stored", folder.path)
-                        self._give_up(record, "cleanup", "its retention has ended", folder)
-                elif (
-                    record is None
-                    or (record.next_retry_at or now) <= now
-                    or (hurried and hurried.thread_id == record.thread_id)
-                ):
+                        self._expire(record, folder)
+                elif record is None or (record.next_retry_at or now) <= now:
                     self._sync(folder)
+                elif hurried and hurried.thread_id == record.thread_id:
+                    self._sync(folder, counts=False)
 
-    def _sync(self, folder: Folder, workspace: DegradedWorkspace | None = None) -> None:
+    def _expire(self, record: Recovery, folder: Folder) -> None:
+        """What only ran out of retries gets a last one."""
+        if record.retry_count >= self._settings.fallback_sync_max_retries:
+            self._sync(folder, counts=False)
+        if folder.has_note:
+            log.error("deleting %s, which was never stored", folder.path)
+            self._give_up(record, "cleanup", "its retention has ended", folder)
+
+    async def _unstored(self, scope: Scope) -> list[str]:
+        query = RecoveryQuery(user_id=scope.owner, thread_id=scope.thread_id, limit=1000)
+        waiting = [each for each in await self.search(query) if each.next_retry_at]
+        failures = (_FAILURES.validate_json(each.failed_files_json) for each in waiting)
+        return sorted({each.logical_path for failed in failures for each in failed})
+
+    def _sync(
+        self, folder: Folder, workspace: DegradedWorkspace | None = None, *, counts: bool = True
+    ) -> None:
+        """A try that users can cause at will must not bring giving up any nearer."""
         stored, failed = folder.sync()
+        if failed and not counts:
+            return
         if workspace:
             workspace.files, workspace.failed = stored, failed
         for each in failed:

@@ -67,6 +67,7 @@ class StorageService:
         """Make a file, or a new version of one. With no thread and no project it is global."""
         scope = Scope(owner_user_id, thread_id, project_id)
         path = scope.locate(logical_path)
+        await self.require_own(scope)
         with contextlib.closing(self.contents.spool()) as spool:
             if isinstance(data, bytes | bytearray | memoryview):
                 await run_sync(spool.write, data)
@@ -151,6 +152,7 @@ class StorageService:
         """Each of `paths` is /workspace, /__global__ or /threads/<id>."""
         self.require_shared_store()
         own = Scope(user_id, thread_id)
+        await self.require_own(own)
         scopes = {}
         for path in (each.removesuffix("/") for each in paths):
             folder, _, other = path.rpartition("/")
@@ -171,7 +173,7 @@ class StorageService:
         *,
         project_id: str | None = None,
     ) -> list[FileRecord]:
-        """Record a turn's results and deletions, all or none. Repeating it changes nothing."""
+        """Record a turn's results and deletions, all or none. A repeat adds no second copy."""
         self.require_shared_store()
         scope = Scope(user_id, thread_id, project_id)
 
@@ -198,6 +200,10 @@ class StorageService:
     async def probe(self) -> None:
         """Write, read and delete a small object."""
         await run_sync(self.contents.probe)
+
+    async def require_own(self, scope: Scope) -> None:
+        if scope.thread_id and await self._sharer(scope.owner, scope.thread_id):
+            raise Forbidden(f"a shared thread is read-only; name {THREADS}/<id> in another's paths")
 
     def require_shared_store(self) -> None:
         if self.contents.settings.storage_backend == "local":

@@ -168,3 +168,48 @@ async def test_an_adjustment_is_recorded_and_takes_only_what_is_free(billing, da
     assert (await adjust("b", cash="-0.5")).cash_balance == Decimal("0.5")
     last = rows(database, tables.ledger)[-1]
     assert (last["direction"], last["description"]) == ("debit", "root: it's a refund; --")
+
+
+async def test_a_plan_that_is_withdrawn_stops_turns_and_not_payments(billing, clock):
+    await billing.change_plan("ada", "pro")
+    del billing.pricing.plans["pro"]
+    clock.advance(days=40)
+    assert await billing.refresh_quotas() == 0
+    assert (await billing.top_up("ada", 1, idempotency_key="k")).cash_balance == 1
+    assert "not on offer" in (await billing.preflight("ada")).reason
+    await billing.change_plan("ada", "tiny")
+    assert await minutes_of(billing) == ("tiny", 5)
+
+
+async def test_subscribing_again_within_a_period_brings_no_new_minutes(billing):
+    await billing.change_plan("ada", "pro")
+    await billing.settle(usage(200 * 60))
+    await billing.change_plan("ada", "starter")
+    await billing.change_plan("ada", "pro")
+    assert await minutes_of(billing) == ("pro", 100)
+    await billing.change_plan("ada", "starter")
+    await billing.change_plan("ada", "tiny", immediately=True)
+    assert await minutes_of(billing) == ("tiny", 5)
+
+
+@pytest.mark.parametrize("order", [(0, 1), (1, 0)])
+async def test_turns_that_span_a_grant_share_the_minutes_that_they_began_with(
+    billing, clock, order
+):
+    await billing.change_plan("ada", "tiny")
+    await billing.top_up("ada", 1, idempotency_key="k")
+    options = {"lease": LEASE, "max_runtime_seconds": 300}
+    records = [usage(n, await billing.place_hold("ada", "t", **options)) for n in (120, 240)]
+    clock.advance(days=40)
+    await billing.refresh_quotas()
+    for index in order:
+        await billing.settle(records[index])
+    account = await billing.account("ada")
+    assert (account.cash_balance, account.compute_minutes_remaining) == (Decimal("0.95"), 5)
+
+
+async def test_a_cut_during_a_turn_is_not_made_up_for(billing):
+    await billing.change_plan("ada", "pro")
+    budget = await billing.place_hold("ada", "t1", lease=LEASE)
+    await billing.adjust("ada", minutes=-30, actor="root", reason="", idempotency_key="k")
+    assert (await billing.settle(usage(1800, budget))).quota_remaining == 240

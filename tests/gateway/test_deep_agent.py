@@ -127,13 +127,15 @@ def test_skills_and_memory_stay_on_the_gateway_and_large_output_in_the_sandbox(b
     (tmp_path / "skills/how.md").write_text("Be brief.")
     agent = agent_that_calls(
         backend.with_local(skills=tmp_path / "skills", memory=tmp_path / "memory"),
+        ("write_file", {"file_path": "/skills/how.md", "content": "Changed."}),
         ("read_file", {"file_path": "/skills/how.md"}),
         ("write_file", {"file_path": "/memory/note.md", "content": "Noted."}),
         ("execute", {"command": "ls -A /skills /memory /workspace"}),
         ("execute", {"command": "seq 100000"}),
         ("grep", {"pattern": "54321", "path": "/large_tool_results", "output_mode": "content"}),
     )
-    skill, _, seen, large, found = answers_in(agent.invoke(TASK))
+    refusal, skill, _, seen, large, found = answers_in(agent.invoke(TASK))
+    assert "read-only" in refusal
     assert ("Be brief." in skill, (tmp_path / "memory/note.md").read_text()) == (True, "Noted.")
     assert ".md" not in seen
     assert (len(large) < 10_000, "54321" in found) == (True, True)

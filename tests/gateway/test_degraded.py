@@ -113,6 +113,22 @@ async def test_after_the_last_retry_the_folder_stays_for_its_retention(
         assert rows(gateway.database, tables.audit_log)[-1]["actor"] == "cleanup"
 
 
+async def test_turns_use_up_no_retries_and_a_last_one_comes_before_deletion(
+    gateway, fail_to_sync, store_relay, clock
+):
+    async with gateway.lifespan():
+        await fail_to_sync()
+        for _ in range(4):
+            async with gateway.degraded_turn("ada", "t1") as later:
+                assert later.unavailable == ["/workspace/notes.md"]
+        assert (await records(gateway))[0].status == "pending"
+        for days in (1, 1, 1, 8):
+            store_relay.refuse_requests_with = b"PUT" if days == 1 else None
+            clock.advance(days=days)
+            await gateway.storage.recoveries.retry_due()
+        assert await tree_of(gateway.storage) == {"/workspace/notes.md": b"kept"}
+
+
 async def test_the_admin_routes(gateway, offline, fail_to_sync, store_relay):
     async def application(scope, receive, send):
         await send({"type": "http.response.start", "status": 418})

@@ -6,7 +6,7 @@ import pytest
 
 from gateway_client import errors
 from gateway_client.billing import Billing, Pricing
-from gateway_client.gateway import AdminRoutes, Gateway
+from gateway_client.gateway import Gateway
 from scripts.reference import DOCS
 from tests.harness.billing import LEASE, usage
 from tests.harness.docs import python_examples
@@ -20,13 +20,14 @@ async def test_the_guide_works_as_it_is_written(environ, monkeypatch, kind):
     monkeypatch.setattr(Gateway, "from_env", lambda: gateway)
     exec("\n".join(python_examples(DOCS / "gateway.md")), names := {})
     app = names["app"]
-    app.add_middleware(AdminRoutes, gateway=gateway)
     http = httpx.AsyncClient(transport=httpx.ASGITransport(app), base_url="http://gateway")
     async with app.router.lifespan_context(app), http:
+        refusal = await http.post("/threads/t1/turns", json={"command": "true"})
+        assert refusal.json()["code"] == "ComputeQuotaExceeded"
         await gateway.billing.change_plan("ada", "pro")
         assert (await http.put("/threads/t1/files/in/a", content=b"2\n1\n")).is_success
         turn = (await http.post("/threads/t1/turns", json={"command": "sort in/a | tee b"})).json()
-        assert (turn["stdout"], turn["charge"]["quota_remaining"]) == ("1\n2\n", 299)
+        assert (turn["stdout"], turn["charge"]["overtime_charged"]) == ("1\n2\n", "0.000000")
         await names["answer"](model_that_calls(("execute", {"command": "mv b c"})), "t1", "Go.")
         await names["take_a_note"]("t1", "later")
         assert await tree_of(gateway.storage) == {

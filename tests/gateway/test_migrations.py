@@ -1,3 +1,4 @@
+import random
 from concurrent.futures import ThreadPoolExecutor
 from decimal import Decimal
 
@@ -61,7 +62,7 @@ async def test_old_money_columns_are_taken_over_with_their_values(empty_database
     expected = [Decimal(each) for each in amounts]
     assert [row["cash_balance"] for row in after["user_balances"]] == expected
     recharges = sql(database, "SELECT charge_amount FROM recharge_records ORDER BY id")
-    assert [Decimal(amount) for (amount,) in recharges] == expected
+    assert [Decimal(str(amount)) for (amount,) in recharges] == expected
     assert sql(database, "SELECT tokens FROM user_balances WHERE user_id = 2") == [(14,)]
     with database.engine.connect() as connection:
         indexes = sa.inspect(connection).get_indexes("user_balances")
@@ -99,11 +100,21 @@ def test_a_value_that_would_not_survive_stops_everything(empty_database):
     assert sql(empty_database, "SELECT * FROM user_balances ORDER BY 1")[0] == (1, 5, None, 7)
 
 
-def test_money_is_numeric_12_6(database, kind):
+def test_money_is_numeric_12_6(database):
     with database.engine.connect() as connection:
         columns = sa.inspect(connection).get_columns("user_balances")
     [stored] = [str(each["type"]) for each in columns if each["name"] == "cash_balance"]
-    assert stored == {"postgresql": "NUMERIC(12, 6)", "sqlite": "TEXT"}[kind]
+    assert stored == "NUMERIC(12, 6)"
+
+
+async def test_amounts_come_back_exactly_and_compare_as_numbers_in_sql(billing, database):
+    draw = random.Random(0).randrange
+    amounts = [Decimal(n).scaleb(-6) for n in (1, 10**12 - 1, *(draw(10**12) for _ in range(40)))]
+    for number, amount in enumerate([*amounts, Decimal(9)]):
+        await billing.top_up(f"u{number}", amount, idempotency_key=f"k{number}")
+    assert [row["cash_balance"] for row in rows(database, tables.balances)] == [*amounts, 9]
+    poor = sql(database, "SELECT user_id FROM user_balances WHERE cash_balance < 50 ORDER BY 1")
+    assert poor == [(1,), (43,)]
 
 
 def test_gateways_may_start_together(database_url):

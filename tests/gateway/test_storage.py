@@ -190,6 +190,10 @@ async def test_only_the_owner_writes_and_only_a_shared_thread_is_read(storage, p
     with pytest.raises(errors.Forbidden):
         await storage.build_input_manifest("bob", "b1", ["/threads/t1"])
     assert await storage.build_input_manifest("bob", "t1") == []
+    with pytest.raises(errors.Forbidden, match="read-only"):
+        await storage.build_input_manifest("bob", "shared")
+    with pytest.raises(errors.Forbidden, match="read-only"):
+        await storage.put_file("bob", "g", b"", thread_id="shared")
 
 
 async def test_a_manifest_has_every_file_or_is_refused(storage, put):

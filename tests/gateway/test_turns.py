@@ -1,6 +1,7 @@
 import asyncio
 import contextlib
 import sys
+from datetime import timedelta
 from decimal import Decimal
 
 import anyio
@@ -8,6 +9,7 @@ import pytest
 
 from gateway_client import State, errors, routes
 from gateway_client.database import tables
+from gateway_client.database.columns import utc_now
 from gateway_client.gateway import Gateway
 from tests.harness.billing import prices, rows
 from tests.harness.gateway import eventually, tree_of
@@ -110,6 +112,12 @@ async def test_asyncios_own_cancellation_ends_a_turn_too(running):
                 await turn.execute("sleep 60")
         assert (len(turn.result.files), turn.result.charge.compute_minutes) == (1, 1)
 
+        with pytest.raises(TimeoutError):
+            async with asyncio.timeout(None) as limit, gateway.turn("ada", "t1") as turn:
+                await turn.execute("touch g")
+                limit.reschedule(0)
+    assert (len(turn.result.files), turn.result.charge.compute_minutes) == (1, 1)
+
 
 async def test_without_compute_the_gateway_starts_and_runs_nothing(running, offline, service):
     for changes, cause in [
@@ -200,6 +208,9 @@ async def test_a_workspace_that_was_kept_is_charged_once_it_is_finished(running,
             await turn.execute("mkdir many; touch report many/{1..40}")
         environment = turn.sandbox.made
         assert "ArtifactLimitExceeded" in turn.result.problems[0]
+        assert [row["minutes"] for row in holds(gateway)] == [1]
+        [kept] = await gateway.kept_turns("ada")
+        assert kept.environment_id == environment.environment_id
         await gateway.reconcile()
         assert (service.state_of(environment), await gateway.poll()) == (State.STOPPING_FAILED, 0)
         result = await gateway.finish_turn(
@@ -209,6 +220,38 @@ async def test_a_workspace_that_was_kept_is_charged_once_it_is_finished(running,
             ["/workspace/report"],
             [],
         )
+
+
+async def test_whoever_ends_a_turn_keeps_to_its_allow_partial(running):
+    async with running() as gateway, running() as other_process:
+        async with gateway.turn("ada", "t1", allow_partial=True) as turn:
+            await turn.execute("touch {1..40}")
+            assert len(await other_process.reconcile([])) == await other_process.poll() == 1
+        assert len(await tree_of(gateway.storage)) == 30
+
+
+async def test_a_waived_record_is_not_charged_and_an_unkept_edit_is_named(running, service):
+    async with running() as gateway:
+        await gateway.storage.put_file("ada", "talk.key", b"1", thread_id="t1")
+        async with gateway.turn("ada", "t1") as turn:
+            await turn.execute("echo 2 > talk.key; mkdir __pycache__")
+            service.client.destroy_environment(turn.sandbox.made)
+            [record] = service.usage_of(turn.sandbox.made)
+            service.client.mark_usage_settled(usage_ids=[record.id])
+        assert turn.result.problems == ["No change to /workspace/talk.key is kept: excluded"]
+        assert await gateway.billing.charges("ada") == []
+
+
+async def test_a_lease_is_renewed_while_the_shared_threads_are_busy(running):
+    async with running(GATEWAY_LEASE_SECONDS="0.4") as gateway, gateway.turn("ada", "t1"):
+        limiter, asked = anyio.to_thread.current_default_thread_limiter(), utc_now()
+        limiter.total_tokens = 1
+
+        async def is_renewed():
+            return holds(gateway)[0]["lease_until"] > asked + timedelta(seconds=1)
+
+        async with limiter:
+            await eventually(is_renewed)
 
 
 async def test_a_create_whose_answer_was_lost_is_still_ended_and_charged(running, service):
