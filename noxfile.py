@@ -1,13 +1,17 @@
 """The project's checks. They run in the environment that scripts/test makes."""
 
+import shlex
+import subprocess
+from concurrent.futures import ThreadPoolExecutor
 from glob import glob
 
 import nox
 
 nox.options.default_venv_backend = "none"
-nox.options.sessions = ["lint", "types", "unit", "integration", "crashes"]
+nox.options.sessions = ["lint", "types", "unit", "integration"]
 
-INTEGRATION = ["tests/conformance", "tests/system", "tests/gateway"]
+# These wait about as much as they work, so each list gets a process of its own.
+LANES = [["tests/conformance"], ["tests/system"], ["tests/gateway", "tests/chaos"]]
 SHELL_SCRIPTS = [
     *(".ci/run", "scripts/build-image", "scripts/demo", "scripts/example-gateway", "scripts/test"),
     *glob("scripts/*.sh"),
@@ -31,14 +35,26 @@ def types(session: nox.Session) -> None:
 @nox.session
 def unit(session: nox.Session) -> None:
     """Tests that need no sandbox and no server."""
-    ignored = [f"--ignore={folder}" for folder in (*INTEGRATION, "tests/chaos")]
+    ignored = [f"--ignore={folder}" for lane in LANES for folder in lane]
     session.run("pytest", "-q", *ignored, *session.posargs)
 
 
 @nox.session
 def integration(session: nox.Session) -> None:
     """The real daemon, on every runtime, against MinIO, and a Gateway on both databases."""
-    session.run("pytest", "-q", *INTEGRATION, *session.posargs)
+    side_by_side(session, LANES)
+
+
+def side_by_side(session: nox.Session, lanes: list[list[str]]) -> None:
+    def run(lane: list[str]) -> int:
+        command = ["pytest", "-q", "-p", "no:cacheprovider", *lane, *session.posargs]
+        ended = subprocess.run(command, stdout=subprocess.PIPE, stderr=subprocess.STDOUT, text=True)
+        print(f"{shlex.join(command)}\n{ended.stdout}", flush=True)
+        return ended.returncode
+
+    with ThreadPoolExecutor(len(lanes)) as pool:
+        if any(list(pool.map(run, lanes))):
+            session.error("tests failed")
 
 
 @nox.session

@@ -69,10 +69,9 @@ def check_job(client: SyncComputeClient) -> str:
     ended = client.destroy_environment(env, output_paths=["/workspace/out.csv"])
     described = [(each.sha256, each.size_bytes) for each in ended.artifacts]
     check("the output is the one artifact", described == [(SHA256, len(CONTENT))])
-    stored = io.BytesIO()
-    objects.get(ended.artifacts[0].object_key, stored.write)
+    stored = b"".join(objects.read(ended.artifacts[0].object_key))
     objects.delete(ended.artifacts[0].object_key)
-    check("the artifact is in the store", stored.getvalue() == CONTENT)
+    check("the artifact is in the store", stored == CONTENT)
     check("usage is returned", ended.usage.runtime_seconds > 0 and ended.usage.command_count == 2)
 
     def is_removed() -> bool:

@@ -58,13 +58,18 @@ find_python() {
   die "Python 3.11 or later is needed; install it and try again"
 }
 
+venv_stamp() {
+  echo "$VENV/installed-$({ echo "$ROOT $*"; cat "$ROOT"/{pyproject.toml,requirements-dev.lock}; } |
+    sha256sum | cut -c1-16)"
+}
+
 # make_venv PIP_ARGUMENT...: the project, editable, plus these, at the locked versions.
 # shellcheck disable=SC2120
 make_venv() {
   local python stamp
-  stamp=$VENV/installed-$({ echo "$ROOT $*"; cat "$ROOT"/{pyproject.toml,requirements-dev.lock}; } |
-    sha256sum | cut -c1-16)
-  [ ! -e "$stamp" ] || return 0
+  stamp=$(venv_stamp "$@")
+  # The whole lock holds whatever any script asks for.
+  [ ! -e "$stamp" ] && [ ! -e "$(venv_stamp --requirement "$ROOT/requirements-dev.lock")" ] || return 0
   if [ ! -x "$VENV/bin/pip" ]; then
     python=$(find_python)
     "$python" -c 'import ensurepip' 2>/dev/null || install_packages "$python-venv"
