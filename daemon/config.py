@@ -13,6 +13,7 @@ from daemon.auth import AuthSettings
 from daemon.http.server import ServerSettings
 from daemon.logs import LogSettings
 from gateway_client.contract.fields import describe
+from runtime.kubernetes.settings import KubernetesSettings
 from runtime.local.settings import LocalSettings
 from runtime.settings import Settings
 from supervisor.control_plane import Rules
@@ -52,12 +53,14 @@ class Config(Settings):
     - An unknown or repeated key, or a wrong value, stops the daemon with the key's name.
     """
 
-    backend_mode: Literal["local"] = "local"
+    backend_mode: Literal["local", "kubernetes", "auto"] = "local"
+    """`local`, `kubernetes`, or `auto` for both."""
     server: ServerSettings = _SECTION
     auth: AuthSettings = _SECTION
     storage: StorageSettings = _SECTION
     object_storage: ObjectStorageSettings = _SECTION
     local: LocalSettings = _SECTION
+    kubernetes: KubernetesSettings = _SECTION
     images: ImageSettings = _SECTION
     resource_classes: dict[str, ResourceClass] = Field(
         default=DEFAULT_RESOURCE_CLASSES, min_length=1
@@ -70,6 +73,18 @@ class Config(Settings):
     limits: LimitSettings = _SECTION
     logging: LogSettings = _SECTION
     supervisor: RestartSettings = _SECTION
+
+    @property
+    def backend_types(self) -> tuple[str, ...]:
+        return ("local", "kubernetes") if self.backend_mode == "auto" else (self.backend_mode,)
+
+    def images_for(self, backend_type: str) -> list[str]:
+        """The allowed images that this type of backend has, the default first."""
+        having = self.images.backends
+        by_name = self.catalogue.images_by_name.items()
+        return [
+            image for name, image in by_name if backend_type in having.get(name, [backend_type])
+        ]
 
     @property
     def catalogue(self) -> Catalogue:
@@ -86,6 +101,9 @@ class Config(Settings):
     def _check_names(self) -> Self:
         for name in self.images.backends.keys() - self.catalogue.images_by_name.keys():
             raise ValueError(f"images.backends.{name}: is not the name of an allowed image")
+        for each in self.backend_types:
+            if not self.images_for(each):
+                raise ValueError(f"images.backends: leaves the {each} backend no image")
         wanted_pools(self.warm_pools, self.catalogue)
         return self
 

@@ -18,13 +18,8 @@ from daemon.http.streams import StreamRoutes
 from daemon.http.tls import server_context
 from daemon.http.tools import ToolRoutes
 from daemon.logs import configure_logs
-from gateway_client.contract.errors import BackendUnavailable, ComputeUnavailable, ExecServiceError
-from runtime.backend import Backend, Limit
-from runtime.local.backend import LocalBackend
-from runtime.local.bubblewrap import BubblewrapEngine
-from runtime.local.podman import PodmanEngine
-from runtime.local.podman_service import PrivatePodmanService
-from runtime.probe import enforced_limits
+from daemon.sites import open_sites
+from gateway_client.contract.errors import ExecServiceError
 from supervisor.clock import wall_clock
 from supervisor.control_plane import ControlPlane
 from supervisor.environments.lifecycle import Services
@@ -32,10 +27,9 @@ from supervisor.objects.directory import DirectoryStore
 from supervisor.objects.metered import MeteredStore
 from supervisor.objects.settings import ObjectStorageSettings
 from supervisor.objects.store import ObjectStore
-from supervisor.placement.fleet import Fleet, Site
-from supervisor.store import environments
+from supervisor.placement.fleet import Fleet
 from supervisor.store.backups import Backups
-from supervisor.store.database import Database, open_database
+from supervisor.store.database import open_database
 from supervisor.tree import Child, Supervisor
 from workers.children import children_of
 from workers.pool_upkeep import empty_pools_at_exit
@@ -49,8 +43,6 @@ async def run_service(config: Config, *, is_dev: bool, on_ready: Callable[[str],
     secrets = (config.auth.hmac_secret, config.auth.admin_token, config.object_storage.secret_key)
     configure_logs(config.logging, [each.get_secret_value() for each in secrets if each])
     prometheus_client.disable_created_metrics()  # type: ignore[no-untyped-call]
-    if not is_dev:
-        require_real_sandbox(config)
     stop = trio.Event()
     with trio.open_signal_receiver(signal.SIGTERM, signal.SIGINT) as signals:
 
@@ -77,11 +69,7 @@ async def _assemble(
     database = await stack.enter_async_context(open_database(config.storage.path))
     listening = stack.enter_context(bind(config.server))
     objects = await stack.enter_async_context(open_object_store(config.object_storage))
-    await _find_workspaces(config, database)
-    backend = await stack.enter_async_context(open_backend(config, database.instance_id, is_dev))
-    site = _local_site(config, backend, is_dev)
-    await _try_out(site, database)
-    fleet = Fleet(database, [site])
+    fleet = Fleet(database, await open_sites(stack, config, database, supervisor, is_dev))
     services = Services(
         database, MeteredStore(objects), fleet, wall_clock, config.limits, config.object_storage
     )
@@ -104,58 +92,6 @@ async def _assemble(
     return children, url_of(listening, config.server)
 
 
-async def _find_workspaces(config: Config, database: Database) -> None:
-    """Workspaces that are only out of sight must not be written off as lost."""
-    own = config.local.runtime_root / database.instance_id
-    rows = await database.transact(environments.unfinished)
-    if any(row.started_at for row in rows) and not own.is_dir():
-        raise ConfigError(
-            f"local.runtime_root: users' workspaces should be in {own}, which is not there."
-            " Mount it or change the setting back; or make that folder, to give them up"
-        )
-    for other in {found.parent for found in own.parent.glob("*/env_*")} - {own}:
-        log.warning(f"{other} holds sandboxes of another database", operation="startup")
-
-
-class _LimitsNotHeld(BackendUnavailable):
-    pass
-
-
-def _local_site(config: Config, backend: Backend, is_dev: bool) -> Site:
-    async def trial() -> frozenset[Limit]:
-        enforced = await enforced_limits(backend, config.images.default)
-        if complaint := unenforced_limits(config, enforced):
-            if not is_dev:
-                raise _LimitsNotHeld(complaint)
-            log.warning(complaint, operation="startup")
-        return enforced
-
-    local = config.local
-    if local.default_egress_policy == "allow":
-        log.warning("local.default_egress_policy: sandboxes have no network", operation="startup")
-    return Site(
-        backend,
-        trial,
-        capacity=local.max_global_envs,
-        gpus=local.gpus,
-        priority=local.priority,
-        cost_per_cpu_hour=local.cost_per_cpu_hour,
-    )
-
-
-async def _try_out(site: Site, database: Database) -> None:
-    """A backend that fails stops the start, unless users' results are waiting on it.
-
-    A full disk, for one, is mended by collecting those.
-    """
-    try:
-        await site.check()
-    except ComputeUnavailable as error:
-        rows = await database.transact(environments.unfinished)
-        if isinstance(error, _LimitsNotHeld) or not any(row.user_id for row in rows):
-            raise
-
-
 @asynccontextmanager
 async def open_object_store(settings: ObjectStorageSettings) -> AsyncIterator[ObjectStore]:
     if settings.backend == "directory":
@@ -165,35 +101,3 @@ async def open_object_store(settings: ObjectStorageSettings) -> AsyncIterator[Ob
 
     async with open_s3(settings) as store:
         yield store
-
-
-@asynccontextmanager
-async def open_backend(config: Config, instance_id: str, is_dev: bool) -> AsyncIterator[Backend]:
-    local, image = config.local, config.images.default
-    if local.runtime == "process":
-        yield LocalBackend(local, instance_id, BubblewrapEngine())
-    elif is_dev and local.podman_socket is None:
-        async with PrivatePodmanService() as service:
-            yield LocalBackend(local, instance_id, PodmanEngine(service, instance_id, image))
-    else:
-        engine = PodmanEngine(local.podman_socket_or_default, instance_id, image)
-        yield LocalBackend(local, instance_id, engine)
-
-
-def require_real_sandbox(config: Config) -> None:
-    if config.local.runtime == "process" and not config.local.allow_process_sandbox:
-        raise ConfigError(
-            "local.runtime: process is for development; use podman,"
-            " or set local.allow_process_sandbox: true"
-        )
-
-
-def unenforced_limits(config: Config, enforced: frozenset[Limit]) -> str | None:
-    missing = ", ".join(sorted(set(Limit) - enforced - config.local.accept_unenforced_limits))
-    if not missing:
-        return None
-    return (
-        f"sandboxes on this host are not held to these limits: {missing}. Use rootful Podman, or"
-        " rootless Podman on cgroup v2 with those controllers delegated, or accept it with"
-        f" local.accept_unenforced_limits: [{missing}]"
-    )

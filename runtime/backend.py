@@ -1,11 +1,14 @@
 """What a backend does. Every tool is written once, above this line, against the agent."""
 
+from collections.abc import Awaitable, Callable
+from contextlib import AbstractAsyncContextManager
 from dataclasses import dataclass
 from enum import StrEnum
 from typing import Protocol
 
 import trio
 
+from gateway_client.contract.errors import BackendUnavailable
 from runtime.faults import FaultLog
 
 
@@ -31,6 +34,16 @@ class SandboxSpec:
     resources: Resources
     gpus: tuple[str, ...] = ()
     """Devices that no other sandbox has meanwhile."""
+    resource_class: str | None = None
+    """None for a trial."""
+
+
+WritePart = Callable[[str, int, bytes, bool], Awaitable[None]]
+"""Takes a file's path in the sandbox, an offset, the bytes there, and whether it is a program."""
+
+
+class OutOfReach(BackendUnavailable):
+    """The way to the runtime is broken, so nothing is known of the sandbox. It may be well."""
 
 
 class SandboxGone(Exception):
@@ -47,6 +60,8 @@ class Backend(Protocol):
     backend_type: str
     backend_id: str
     faults: FaultLog
+    is_remote: bool
+    """Its channels may drop through no fault of the agent, and a dead agent cannot be replaced."""
 
     @property
     def floor_bytes(self) -> int:
@@ -62,15 +77,16 @@ class Backend(Protocol):
         """Start an empty sandbox and return the runtime's name for it."""
 
     async def reopen(self, spec: SandboxSpec) -> str:
-        """End a sandbox's processes and start a new agent over its files."""
+        """End a sandbox's processes and start a new agent over its files.
+
+        If the backend is remote, that one serves only for collection.
+        """
 
     async def attach(self, sandbox_id: str) -> trio.abc.Stream:
         """Wait for a stream to the agent and nobody else, or raise SandboxGone."""
 
-    async def write_read_only(
-        self, sandbox_id: str, path: str, offset: int, chunk: bytes, executable: bool
-    ) -> None:
-        """Write part of the file that the sandbox sees at `path`, in a read-only mount."""
+    def writing_read_only(self, sandbox_id: str) -> AbstractAsyncContextManager[WritePart]:
+        """For files in the sandbox's read-only mounts."""
 
     async def kill(self, sandbox_id: str) -> None:
         """End a sandbox's processes without its agent's help. The files stay."""

@@ -5,14 +5,37 @@ breaks the channel at once, so no agent can make the daemon do work that it did 
 """
 
 import itertools
+import json
+from collections.abc import Mapping
 from dataclasses import dataclass, field
 
 import trio
+from pydantic import ValidationError
 
+from gateway_client.contract import errors
+from runtime import operations
 from runtime.agent import frames
 from runtime.agent.frames import BadFrame, Decoder, Frame
+from runtime.operations import AnswerT, Operation
 
 _RECEIVE_BYTES = 2**18
+
+# An agent has no say in authentication, capacity or billing.
+_AGENT_MAY_RAISE = (
+    errors.InvalidRequest,
+    errors.ReadOnlyPath,
+    errors.PermissionDenied,
+    errors.FileNotFound,
+    errors.FileExists,
+    errors.EnvironmentNotRunning,
+    errors.IdempotencyKeyReused,
+    errors.SandboxRestarted,
+    errors.OutcomeUnknown,
+    errors.FileTooLarge,
+    errors.ProcessLimitReached,
+    errors.InternalError,
+    errors.NoSpace,
+)
 
 
 class ChannelClosed(Exception):
@@ -95,3 +118,27 @@ class Channel:
         pending = self._pending.pop(frame.request_id)
         pending.reply = frame
         pending.answered.set()
+
+
+async def exchange(
+    channel: Channel,
+    operation: Operation[AnswerT],
+    arguments: Mapping[str, object],
+    data: bytes = b"",
+) -> tuple[AnswerT, bytes]:
+    question = json.dumps({"op": operation.name, **arguments}, ensure_ascii=False).encode()
+    if len(question) > frames.MAX_JSON_BYTES:
+        raise errors.PayloadTooLarge("the request's paths and options are too long")
+    reply = await channel.request(question, data)
+    try:
+        if reply.kind == frames.RESULT:
+            return operation.answer.model_validate_json(reply.json, strict=True), reply.data
+        refusal = operations.Refusal.model_validate_json(reply.json)
+    except ValidationError:
+        pass
+    else:
+        error_class = errors.ERRORS_BY_CODE.get(refusal.code)
+        if error_class and issubclass(error_class, _AGENT_MAY_RAISE):
+            raise error_class(refusal.error)
+    channel.close(f"the agent gave a malformed answer to {operation.name}")
+    raise ChannelClosed

@@ -2,10 +2,12 @@
 
 A dropped channel is reattached and the question asked again, which is safe because every
 operation either changes nothing or carries a key. An agent that is dead, silent or talking
-nonsense is replaced by a new one over the same files, and callers are told.
+nonsense is replaced by a new one over the same files, and callers are told. On a remote
+backend it is lost instead, and only its files are saved. A backend that is out of reach is never
+taken for either.
 """
 
-import json
+import contextlib
 import math
 from collections import deque
 from collections.abc import Mapping
@@ -13,36 +15,18 @@ from typing import Literal
 
 import structlog
 import trio
-from pydantic import ValidationError
 
 from gateway_client.contract import errors
 from gateway_client.contract.errors import BackendUnavailable, SandboxRestarted
 from runtime import operations
-from runtime.agent import frames
-from runtime.backend import Backend, SandboxGone, SandboxSpec, WorkspaceLost
-from runtime.channel import Channel, ChannelClosed
+from runtime.backend import Backend, OutOfReach, SandboxGone, SandboxSpec, WorkspaceLost
+from runtime.channel import Channel, ChannelClosed, exchange
 from runtime.operations import AnswerT, Operation
 
 ANSWER_SECONDS = 60
 _ATTACH_SECONDS = 30
+_OUTAGE_PAUSE_SECONDS = 1
 _MAX_RECONNECTS, _RECONNECT_WINDOW_SECONDS = 6, 60
-
-# An agent has no say in authentication, capacity or billing.
-_AGENT_MAY_RAISE = (
-    errors.InvalidRequest,
-    errors.ReadOnlyPath,
-    errors.PermissionDenied,
-    errors.FileNotFound,
-    errors.FileExists,
-    errors.EnvironmentNotRunning,
-    errors.IdempotencyKeyReused,
-    errors.SandboxRestarted,
-    errors.OutcomeUnknown,
-    errors.FileTooLarge,
-    errors.ProcessLimitReached,
-    errors.InternalError,
-    errors.NoSpace,
-)
 
 log = structlog.get_logger()
 
@@ -72,7 +56,8 @@ class Sandbox:
         self.spec = spec
         self.variables = dict(variables)
         self._nursery = nursery
-        self._is_halted = False
+        self._is_halted = self._owes_kill = False
+        self._outage: OutOfReach | None = None
         self._contact_ended: float | None = None
         self._channel: Channel | None = None
         self._connecting = trio.Lock()
@@ -80,6 +65,8 @@ class Sandbox:
         self.deadline = math.inf
         """The agent is told too, so that user code stops on time even if the daemon is down."""
         self.resource_ref: str | None = None
+        self.loss: str | None = None
+        """Why its agent is gone for good, once that is known."""
         self.restart_count = 0
         self.commands_started = 0
         """As the agent said when last attached."""
@@ -111,6 +98,8 @@ class Sandbox:
                     channel.close()
                     if channel.fault:
                         raise SandboxGone(channel.fault) from None
+                    if self.backend.is_remote:
+                        raise OutOfReach("the stream to the sandbox broke as it opened") from None
                     await trio.sleep(0.05)
                 else:
                     self._channel, self._contact_ended = channel, math.inf
@@ -125,7 +114,10 @@ class Sandbox:
     async def keep_connected(self) -> None:
         """Mend the channel as soon as it breaks. Ends only by raising SandboxLost."""
         while True:
-            await (await self.connect()).closed.wait()
+            try:
+                await (await self.connect()).closed.wait()
+            except OutOfReach:
+                await trio.sleep(_OUTAGE_PAUSE_SECONDS)
 
     async def halt(self, ending: Literal["timeout", "stopped"]) -> None:
         """End all user code, through the agent if it obeys and without it if not."""
@@ -136,13 +128,15 @@ class Sandbox:
         if channel := self._channel:
             with trio.move_on_after(10):
                 try:
-                    await _exchange(channel, operations.HALT, {"ending": ending})
+                    await exchange(channel, operations.HALT, {"ending": ending})
                     return
                 except (ChannelClosed, errors.ExecServiceError):
                     pass
             channel.close("the agent did not stop user code")
         async with self._connecting:
-            await self.backend.kill(self.spec.sandbox_id)
+            self._owes_kill = True
+            with contextlib.suppress(OutOfReach):
+                await self._kill_if_owed()
 
     def forgive(self) -> None:
         """Allow new attempts after SandboxLost."""
@@ -161,12 +155,12 @@ class Sandbox:
         while self.restart_count == restarts_before:
             with trio.move_on_after(patience) as waiting:
                 try:
-                    return await _exchange(channel, operation, arguments, data)
+                    return await exchange(channel, operation, arguments, data)
                 except ChannelClosed:
                     pass
             if waiting.cancelled_caught:
                 channel.close(f"the agent did not answer within {patience:g} s")
-            channel = await self.connect()
+            channel = await self._connect_by(waiting.deadline)
         raise DiedDuringCall(
             "the sandbox died during this call, whose outcome is unknown;"
             " it was restarted with its files, and its processes were lost"
@@ -175,10 +169,34 @@ class Sandbox:
     async def connect(self) -> Channel:
         """The open channel, after mending it if need be."""
         if self._channel is None or self._channel.closed.is_set():
+            earlier_outage = self._outage
             async with self._connecting:
-                while self._channel is None or self._channel.closed.is_set():
-                    await self._reconnect()
+                # Those who waited behind a failed attempt do not each make their own.
+                if self._outage and self._outage is not earlier_outage:
+                    raise OutOfReach(self._outage.message)
+                try:
+                    while self._channel is None or self._channel.closed.is_set():
+                        await self._reconnect()
+                except OutOfReach as error:
+                    self._outage = error
+                    raise
+                self._outage = None
         return self._channel
+
+    async def _connect_by(self, deadline: float) -> Channel:
+        """For a call that the agent may be working on, whose answer is worth waiting for."""
+        while True:
+            try:
+                return await self.connect()
+            except OutOfReach as error:
+                if trio.current_time() >= deadline:
+                    raise OutOfReach(f"this call's outcome is not known yet: {error}") from None
+            await trio.sleep(_OUTAGE_PAUSE_SECONDS)
+
+    async def _kill_if_owed(self) -> None:
+        if self._owes_kill:
+            await self.backend.kill(self.spec.sandbox_id)
+            self._owes_kill = False
 
     async def _listen(self, channel: Channel) -> None:
         try:
@@ -188,33 +206,55 @@ class Sandbox:
                 self._contact_ended = trio.current_time()
 
     async def _reconnect(self) -> None:
-        now = trio.current_time()
-        recent = [each for each in self._reconnects if now - each < _RECONNECT_WINDOW_SECONDS]
-        if len(recent) == _MAX_RECONNECTS:
+        if self.backend.is_remote and not self._is_halted:
+            await self._reattach_or_lose()
+            return
+        await self._kill_if_owed()
+        if self._recent_reconnects() == _MAX_RECONNECTS:
             await self.backend.kill(self.spec.sandbox_id)
             raise SandboxLost("the sandbox's agent keeps failing")
-        self._reconnects.append(now)
-        fault = self._channel.fault if self._channel else None
-        self._channel = None
+        fault = await self._reattach()
         if fault is None:
-            try:
-                await self.attach()
-                return
-            except SandboxGone as error:
-                fault = str(error)
+            return
         log.warning("restarting the sandbox", operation="restart_sandbox", error=fault)
         self.restart_count += 1
         try:
             self.resource_ref = await self.backend.reopen(self.spec)
             await self.attach()
-        except WorkspaceLost:
-            raise FilesLost("the sandbox and its files are gone") from None
+        except WorkspaceLost as error:
+            raise FilesLost(f"the sandbox and its files are gone: {error}") from None
+        except OutOfReach:
+            raise
         except (SandboxGone, BackendUnavailable) as error:
             await self.backend.kill(self.spec.sandbox_id)
             raise SandboxLost(f"the sandbox could not be restarted: {error}") from None
 
+    async def _reattach_or_lose(self) -> None:
+        """Streams that keep dropping only slow the attempts down."""
+        if self.loss is None:
+            await trio.sleep(0.1 * self._recent_reconnects())
+            self.loss = await self._reattach()
+        if self.loss:
+            raise SandboxLost(f"the sandbox was lost: {self.loss}")
+
+    async def _reattach(self) -> str | None:
+        """Return what is wrong with the agent, if anything is."""
+        fault = self._channel.fault if self._channel else None
+        self._channel = None
+        if fault is None:
+            try:
+                await self.attach()
+            except SandboxGone as error:
+                fault = str(error)
+        self._reconnects.append(trio.current_time())
+        return fault
+
+    def _recent_reconnects(self) -> int:
+        since = trio.current_time() - _RECONNECT_WINDOW_SECONDS
+        return sum(each > since for each in self._reconnects)
+
     async def _configure(self, channel: Channel) -> None:
-        answer, _ = await _exchange(channel, operations.CONFIGURE, self._configuration())
+        answer, _ = await exchange(channel, operations.CONFIGURE, self._configuration())
         self.commands_started = answer.commands_started
 
     def _configuration(self) -> dict[str, object]:
@@ -226,27 +266,3 @@ class Sandbox:
             "floor_bytes": self.backend.floor_bytes,
             "processes": self.spec.resources.processes,
         }
-
-
-async def _exchange(
-    channel: Channel,
-    operation: Operation[AnswerT],
-    arguments: Mapping[str, object],
-    data: bytes = b"",
-) -> tuple[AnswerT, bytes]:
-    question = json.dumps({"op": operation.name, **arguments}, ensure_ascii=False).encode()
-    if len(question) > frames.MAX_JSON_BYTES:
-        raise errors.PayloadTooLarge("the request's paths and options are too long")
-    reply = await channel.request(question, data)
-    try:
-        if reply.kind == frames.RESULT:
-            return operation.answer.model_validate_json(reply.json, strict=True), reply.data
-        refusal = operations.Refusal.model_validate_json(reply.json)
-    except ValidationError:
-        pass
-    else:
-        error_class = errors.ERRORS_BY_CODE.get(refusal.code)
-        if error_class and issubclass(error_class, _AGENT_MAY_RAISE):
-            raise error_class(refusal.error)
-    channel.close(f"the agent gave a malformed answer to {operation.name}")
-    raise ChannelClosed

@@ -99,7 +99,9 @@ class ReadinessMonitor:
 
 
 async def _probe_backend(site: Site) -> None:
-    fault: str | None = f"its runtime did not answer within {_BACKEND_SECONDS} s"
+    fault: str | None = (
+        f"its runtime did not answer, or finish a trial, within {_BACKEND_SECONDS} s"
+    )
     with trio.move_on_after(_BACKEND_SECONDS):
         try:
             await site.check()

@@ -5,7 +5,7 @@ import trio
 
 from gateway_client.contract.errors import BackendUnavailable
 from runtime.backend import Backend
-from supervisor.parallel import for_each
+from runtime.parallel import for_each
 
 _WIDTH = 4
 _ATTEMPT_SECONDS = 300

@@ -4,7 +4,7 @@ import os
 import secrets
 import shutil
 import tempfile
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Literal
 
@@ -13,8 +13,12 @@ import trio
 from daemon.cli.dev_config import dev_config
 from daemon.config import Config, ConfigError, load_config
 from daemon.logs import LogSettings, configure_logs
-from daemon.service import open_backend, open_object_store, require_real_sandbox, unenforced_limits
+from daemon.service import open_object_store
+from daemon.sites import kubernetes_backend, open_local, unenforced_limits
 from gateway_client.contract.errors import ExecServiceError
+from runtime.backend import Backend
+from runtime.kubernetes.network_trial import is_network_policy_enforced
+from runtime.parallel import in_background
 from runtime.probe import enforced_limits
 from supervisor.objects.store import probe
 
@@ -48,7 +52,10 @@ def run_checkup(
         )
         _check_secrets(report, config)
         _check_database(report, config.storage.path)
-        trio.run(_check_sandbox, report, config, path is None)
+        if "local" in config.backend_types:
+            trio.run(_check_host, report, config, path is None)
+        if "kubernetes" in config.backend_types:
+            trio.run(_check_cluster, report, config, path is None)
         trio.run(_check_store, report, config)
     return int(report.has_failed)
 
@@ -70,30 +77,63 @@ def _check_database(report: _Report, path: Path) -> None:
         report.add("FAIL", "database", f"{path} cannot be written; mend {nearest} or storage.dsn")
 
 
-async def _check_sandbox(report: _Report, config: Config, is_dev: bool) -> None:
+async def _check_host(report: _Report, config: Config, is_dev: bool) -> None:
     local, instance_id = config.local, f"doctor-{secrets.token_hex(4)}"
-    subject = "runtime"
+    images = {image: image for image in config.images_for("local")}
+    if local.runtime == "process":
+        images = {config.images.default: "the host's own programs"}
     try:
-        if not is_dev:
-            require_real_sandbox(config)
-        async with open_backend(config, instance_id, is_dev) as backend:
+        async with open_local(config, instance_id, is_dev) as backend:
             await backend.check()
-            report.add("ok", subject, local.runtime)
-            subject = "image"
-            images = [config.images.default, *config.images.allowed.values()]
-            for image in reversed(images if local.runtime == "podman" else images[:1]):
-                enforced = await enforced_limits(backend, image)
-                name = image if local.runtime == "podman" else "the host's own programs"
-                report.add("ok", subject, f"a sandbox ran a command, on {name}")
+            report.add("ok", "runtime", local.runtime)
+            await _check_images(report, config, backend, images, is_dev)
     except (ConfigError, ExecServiceError) as error:
-        report.add("FAIL", subject, str(error))
-        return
+        report.add("FAIL", "runtime", str(error))
     finally:
         shutil.rmtree(local.runtime_root / instance_id, ignore_errors=True)
-    if complaint := unenforced_limits(config, enforced):
+
+
+async def _check_cluster(report: _Report, config: Config, is_dev: bool) -> None:
+    backend = kubernetes_backend(config, f"doctor-{secrets.token_hex(4)}")
+    images, subject = config.images_for("kubernetes"), "cluster"
+    try:
+        async with in_background() as tasks:
+            await backend.check()
+            report.add("ok", subject, f"the namespace {config.kubernetes.namespace} is prepared")
+            tasks.start_soon(backend.pods.watch)
+            if not await _check_images(report, config, backend, {i: i for i in images}, is_dev):
+                return
+            subject = "network"
+            is_enforced = await is_network_policy_enforced(backend, images[0])
+    except ExecServiceError as error:
+        report.add("FAIL", subject, str(error))
+        return
+    if is_enforced:
+        report.add("ok", subject, "NetworkPolicy is enforced: one sandbox could not call another")
+    else:
+        report.add(
+            *("warn" if is_dev else "FAIL", subject),
+            "NetworkPolicy is not enforced: one sandbox called another, so user code may reach"
+            " anything in the cluster; install a network plugin that enforces it",
+        )
+
+
+async def _check_images(
+    report: _Report, config: Config, backend: Backend, images: Mapping[str, str], is_dev: bool
+) -> bool:
+    """`images` has what to call each. Return whether all of them work."""
+    for image, name in reversed(list(images.items())):
+        try:
+            enforced = await enforced_limits(backend, image)
+        except ExecServiceError as error:
+            report.add("FAIL", "image", str(error))
+            return False
+        report.add("ok", "image", f"a sandbox ran a command, on {name}")
+    if complaint := unenforced_limits(config, backend, enforced):
         report.add("warn" if is_dev else "FAIL", "limits", complaint)
     else:
         report.add("ok", "limits", ", ".join(sorted(enforced)))
+    return True
 
 
 async def _check_store(report: _Report, config: Config) -> None:

@@ -30,7 +30,10 @@ def dev_config(
             "runtime_root": directory / "sandboxes",
         },
         "images": {"default": image},
-        "resource_classes": {name: dict(each) for name, each in DEFAULT_RESOURCE_CLASSES.items()},
+        "resource_classes": {
+            name: each.model_dump(exclude_unset=True)
+            for name, each in DEFAULT_RESOURCE_CLASSES.items()
+        },
     }
     for override in overrides:
         _apply(document, override)

@@ -31,7 +31,8 @@ def serve_dev(
 
     def on_ready(url: str) -> None:
         write_env_file(env_file, config, url)
-        print(f"Ready at {url}, with {config.local.runtime} sandboxes. In another terminal:")
+        kinds = " and ".join(config.backend_types).replace("local", config.local.runtime)
+        print(f"Ready at {url}, with {kinds} sandboxes. In another terminal:")
         print(f"  set -a; . {shlex.quote(str(env_file.resolve()))}; set +a")
         print("  exec-service run -- echo hello", flush=True)
 

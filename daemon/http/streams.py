@@ -11,9 +11,9 @@ from gateway_client.contract import tools
 from gateway_client.contract.errors import AuthenticationFailed, MethodNotAllowed, NotFound
 from gateway_client.contract.files import CONTENT_HASH_HEADER, SIGNED_REQUEST_HEADER
 from gateway_client.contract.tools import Tool
+from runtime.parallel import unless
 from supervisor.control_plane import ControlPlane
 from supervisor.environments.streams import FileStreams
-from supervisor.parallel import unless
 
 _MAX_REQUEST_BYTES = 2**16
 

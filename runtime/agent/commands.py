@@ -66,8 +66,9 @@ class Command:
 
 
 class Commands:
-    def __init__(self, loop: Loop, children: Processes) -> None:
+    def __init__(self, loop: Loop, children: Processes, unseen_processes: int) -> None:
         self._loop = loop
+        self._unseen_processes = unseen_processes
         self._children = children
         self._oom_kills = linux.OomCounter()
         self._running: set[Command] = set()
@@ -164,7 +165,7 @@ class Commands:
             table = processes.snapshot()
             if not sum(processes.lower_process_limit(pid, share) for pid in self._ownerless(table)):
                 break
-        return 1 + sum(process.threads for process in table) <= share
+        return 1 + self._unseen_processes + sum(process.threads for process in table) <= share
 
     def _ownerless(self, table: list[processes.Process]) -> set[int]:
         keepers = [self._spare, *(command.keeper for command in self._running)]

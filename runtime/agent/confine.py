@@ -122,6 +122,15 @@ def open_file(real: str) -> int:
         return open_regular(directory, name)
 
 
+def write_part(real: str, offset: int, chunk: bytes, executable: bool) -> None:
+    with parent_of(real, create=True) as (directory, name):
+        flags = os.O_WRONLY | os.O_CREAT | os.O_NOFOLLOW
+        fd = os.open(name, flags, 0o755 if executable else 0o644, dir_fd=directory)
+    with open(fd, "wb") as file:
+        file.seek(offset)
+        file.write(chunk)
+
+
 def require_regular(status: os.stat_result) -> None:
     if not stat.S_ISREG(status.st_mode):
         number = errno.EISDIR if stat.S_ISDIR(status.st_mode) else errno.ENXIO

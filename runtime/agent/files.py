@@ -106,13 +106,9 @@ class Files:
         return {"entries": present, "truncated": len(names) > len(fitting)}, b""
 
     async def write_input(self, chunk: bytes, path: str, offset: int, executable: bool) -> Reply:
-        with confine.explained(path), confine.parent_of(path, create=True) as (directory, name):
+        with confine.explained(path):
             await self._disk.require(len(chunk), path)
-            flags = os.O_WRONLY | os.O_CREAT | os.O_NOFOLLOW
-            fd = os.open(name, flags, 0o755 if executable else 0o644, dir_fd=directory)
-            with open(fd, "wb") as file:
-                file.seek(offset)
-                file.write(chunk)
+            confine.write_part(path, offset, chunk, executable)
         return {}, b""
 
     async def link_input(self, _: bytes, path: str) -> Reply:

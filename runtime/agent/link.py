@@ -1,16 +1,19 @@
-"""The agent's end of the channel: dials the daemon, and dials again whenever it goes away."""
+"""The agent's end of the channel, and the two ways in which it gets a new one."""
 
 from __future__ import annotations
 
+import json
 import os
 import select
 import socket
 from collections import deque
 from collections.abc import Awaitable, Callable
 
-from runtime.agent import places
+from gateway_client.contract import errors
+from runtime.agent import confine, frames, helper, places
 from runtime.agent.frames import Decoder, Frame
 from runtime.agent.loop import Loop
+from runtime.agent.records import Reply
 
 _FIRST_REDIAL_SECONDS = 0.002
 _LAST_REDIAL_SECONDS = 0.25
@@ -18,38 +21,115 @@ _LAST_REDIAL_SECONDS = 0.25
 _MAX_UNSENT_BYTES = 4 * 2**20
 
 Answer = Callable[[Frame], Awaitable[Frame]]
+# Each takes the frame's raw part, then the members of its JSON part.
+Operations = dict[str, Callable[..., Awaitable[Reply]]]
+Work = Callable[[], Awaitable[Reply]]
+
+
+def answering(
+    operations: Operations, run_once: Callable[[str, str, Work], Awaitable[Reply]] | None = None
+) -> Answer:
+    async def answer(request: Frame) -> Frame:
+        arguments = json.loads(request.json)
+        operation = operations.get(arguments.pop("op"), _unknown_operation)
+        once = arguments.pop("once", None)
+
+        async def work() -> Reply:
+            with confine.explained("the sandbox"):
+                return await operation(request.data, **arguments)
+
+        kind = frames.RESULT
+        try:
+            result, data = await (run_once(once[0], once[1], work) if once and run_once else work())
+        except errors.ExecServiceError as error:
+            kind, result, data = frames.ERROR, {"code": error.code, "error": error.message}, b""
+        return Frame(kind, request.request_id, json.dumps(result).encode(), data)
+
+    return answer
+
+
+async def _unknown_operation(*_: object, **__: object) -> Reply:
+    raise errors.InternalError("this environment began under an older version, which lacks this")
 
 
 def dial(loop: Loop, answer: Answer, pause: float = _FIRST_REDIAL_SECONDS) -> None:
-    daemon = socket.socket(socket.AF_UNIX)
-    daemon.setblocking(False)
-    if daemon.connect_ex(places.SOCKET) == 0:
-        Connection(loop, daemon, answer)
-        return
-    daemon.close()
+    """On the daemon's own host: call it, and call again whenever it goes away."""
+
+    def dial_again(seconds: float = _FIRST_REDIAL_SECONDS) -> None:
+        longer = min(seconds * 1.2, _LAST_REDIAL_SECONDS)
+        loop.call_later(seconds, lambda: dial(loop, answer, longer))
+
+    with socket.socket(socket.AF_UNIX) as daemon:
+        daemon.setblocking(False)
+        if daemon.connect_ex(places.SOCKET) == 0:
+            Connection(loop, os.dup(daemon.fileno()), daemon.detach(), answer, dial_again)
+            return
     if not os.path.exists(places.BUNDLE):
         raise SystemExit("the sandbox's folder was deleted")
-    loop.call_later(pause, lambda: dial(loop, answer, min(pause * 1.2, _LAST_REDIAL_SECONDS)))
+    dial_again(pause)
+
+
+def take_from_helper(loop: Loop, answer: Answer) -> None:
+    """In a Pod: each new stream comes down the lifeline, and replaces the one before it."""
+    lifeline = helper.await_listener(places.SOCKET)
+    lifeline.setblocking(False)
+    current: Connection | None = None
+
+    def take() -> None:
+        nonlocal current
+        try:
+            fds = socket.recv_fds(lifeline, 1, 3)[1]
+        except BlockingIOError:
+            return
+        if not fds:
+            raise SystemExit("the second container has ended this one")
+        if current:
+            current.close()
+        reading, writing, leash = fds
+        current = Connection(loop, reading, writing, answer, lambda: os.close(leash))
+
+    loop.watch(lifeline.fileno(), take)
 
 
 class Connection:
     """Work that it started outlives it. The daemon asks for those results again, by key."""
 
-    def __init__(self, loop: Loop, daemon: socket.socket, answer: Answer) -> None:
+    def __init__(
+        self, loop: Loop, reading: int, writing: int, answer: Answer, on_close: Callable[[], None]
+    ) -> None:
         self._loop = loop
-        self._socket = daemon
+        self._reading, self._writing = reading, writing
         self._answer = answer
+        self._on_close = on_close
         self._decoder = Decoder()
         self._outbox: deque[memoryview] = deque()
         self._unsent = 0
         self._is_open = True
+        os.set_blocking(reading, False)
+        os.set_blocking(writing, False)
         self._watch()
 
-    def _watch(self) -> None:
+    def close(self) -> None:
         if self._is_open:
-            reading = select.POLLIN if self._unsent < _MAX_UNSENT_BYTES else 0
-            writing = select.POLLOUT if self._outbox else 0
-            self._loop.watch(self._socket.fileno(), self._on_ready, reading | writing)
+            self._is_open = False
+            self._outbox.clear()
+            self._decoder = Decoder()
+            for fd in (self._reading, self._writing):
+                self._loop.unwatch(fd)
+                os.close(fd)
+            self._on_close()
+
+    def _watch(self) -> None:
+        if not self._is_open:
+            return
+        for fd, event, is_wanted in (
+            (self._reading, select.POLLIN, self._unsent < _MAX_UNSENT_BYTES),
+            (self._writing, select.POLLOUT, self._unsent > 0),
+        ):
+            if is_wanted:
+                self._loop.watch(fd, self._on_ready, event)
+            else:
+                self._loop.unwatch(fd)
 
     def _on_ready(self) -> None:
         self._flush()
@@ -64,7 +144,7 @@ class Connection:
 
     def _receive(self) -> None:
         try:
-            received = self._socket.recv(2**17)
+            received = os.read(self._reading, 2**17)
         except BlockingIOError:
             return
         except OSError:
@@ -72,7 +152,7 @@ class Connection:
         if received:
             self._decoder.feed(received)
         else:
-            self._close()
+            self.close()
 
     async def _serve(self, request: Frame) -> None:
         reply = (await self._answer(request)).encode()
@@ -88,20 +168,12 @@ class Connection:
     def _flush(self) -> None:
         while self._outbox:
             try:
-                sent = self._socket.send(self._outbox[0])
+                sent = os.write(self._writing, self._outbox[0])
             except BlockingIOError:
                 return
             except OSError:
-                self._close()
+                self.close()
                 return
             self._unsent -= sent
             if rest := self._outbox.popleft()[sent:]:
                 self._outbox.appendleft(rest)
-
-    def _close(self) -> None:
-        self._is_open = False
-        self._outbox.clear()
-        self._decoder = Decoder()
-        self._loop.unwatch(self._socket.fileno())
-        self._socket.close()
-        self._loop.call_later(_FIRST_REDIAL_SECONDS, lambda: dial(self._loop, self._answer))

@@ -2,18 +2,15 @@
 
 from __future__ import annotations
 
-import json
 import os
 import resource
 import signal
-from collections.abc import Awaitable, Callable
 
 from gateway_client.contract import errors, paths
-from runtime.agent import confine, frames, gauges, link, linux, places
+from runtime.agent import confine, gauges, link, linux, places
 from runtime.agent.commands import Commands
 from runtime.agent.disk import Disk
 from runtime.agent.files import Files
-from runtime.agent.frames import Frame
 from runtime.agent.keeper import SHELL
 from runtime.agent.loop import Loop
 from runtime.agent.outputs import Outputs
@@ -23,12 +20,15 @@ from runtime.agent.reshaping import Reshaping
 from runtime.agent.search import Searches
 from runtime.agent.streams import Streams
 
+# A Pod's second container runs as the same user, so its processes count against the limit too.
+_HELPER_PROCESSES = 2
+
 
 class Agent:
-    def __init__(self, loop: Loop) -> None:
+    def __init__(self, loop: Loop, unseen_processes: int) -> None:
         self._loop = loop
         children = Processes(loop)
-        self._commands = Commands(loop, children)
+        self._commands = Commands(loop, children, unseen_processes)
         self._disk = Disk(loop, self._commands)
         self._records = Records(f"{places.STATE}/keys")
         self._owes_restart_notice = self._records.has_predecessor
@@ -37,8 +37,7 @@ class Agent:
         self._is_halted = self._has_had_a_user = False
         files, searches, outputs = Files(loop, self._disk), Searches(loop, children), Outputs(loop)
         reshaping, streams = Reshaping(loop, self._disk), Streams(loop, self._disk)
-        # Each takes the frame's raw part, then the members of its JSON part.
-        self._operations: dict[str, Callable[..., Awaitable[Reply]]] = {
+        operations: link.Operations = {
             "configure": self._configure,
             "inspect": self._inspect,
             "measure": self._measure,
@@ -64,24 +63,14 @@ class Agent:
             "read_chunk": outputs.read_chunk,
             "hash_file": outputs.hash_file,
         }
+        self.answer = link.answering(operations, self._once)
 
-    async def answer(self, request: Frame) -> Frame:
-        arguments = json.loads(request.json)
-        operation = self._operations.get(arguments.pop("op"), _unknown_operation)
-        once = arguments.pop("once", None)
+    async def _once(self, key: str, fingerprint: str, work: link.Work) -> Reply:
+        async def if_running() -> Reply:
+            self._require_running()
+            return await work()
 
-        async def work() -> Reply:
-            if once:
-                self._require_running()
-            with confine.explained("the sandbox"):
-                return await operation(request.data, **arguments)
-
-        kind = frames.RESULT
-        try:
-            result, data = await (self._records.once(once[0], once[1], work) if once else work())
-        except errors.ExecServiceError as error:
-            kind, result, data = frames.ERROR, {"code": error.code, "error": error.message}, b""
-        return Frame(kind, request.request_id, json.dumps(result).encode(), data)
+        return await self._records.once(key, fingerprint, if_running)
 
     async def _configure(
         self,
@@ -168,11 +157,7 @@ class Agent:
             raise errors.EnvironmentNotRunning("the environment is stopping")
 
 
-async def _unknown_operation(*_: object, **__: object) -> Reply:
-    raise errors.InternalError("this environment began under an older version, which lacks this")
-
-
-def main() -> None:
+def main(is_in_pod: bool = False) -> None:
     # The agent signals every process that it can see, which is only safe in a sandbox of its own.
     if os.getpid() != 1:
         raise SystemExit("the agent must be PID 1 of its sandbox")
@@ -182,5 +167,8 @@ def main() -> None:
     signal.signal(signal.SIGINT, signal.SIG_DFL)
     os.umask(0o022)
     loop = Loop()
-    link.dial(loop, Agent(loop).answer)
+    if is_in_pod:
+        link.take_from_helper(loop, Agent(loop, _HELPER_PROCESSES).answer)
+    else:
+        link.dial(loop, Agent(loop, 0).answer)
     loop.run()

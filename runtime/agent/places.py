@@ -2,7 +2,7 @@
 
 HOME = "/home/sandbox"
 
-# Read-only: the agent's code and the daemon's socket.
+# Read-only: the agent's code and the socket that it dials.
 CONTROL = "/.exec/control"
 BUNDLE = f"{CONTROL}/agent.pyz"
 SOCKET = f"{CONTROL}/daemon.sock"
@@ -12,3 +12,7 @@ INPUTS = "/.exec/inputs"
 
 # Writable: what the agent leaves for its successor.
 STATE = "/.exec/state"
+
+# Only in a Pod's second container.
+HELPER = "/.exec/helper"
+HELPER_SOCKET = f"{HELPER}/lifeline.sock"

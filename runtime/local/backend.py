@@ -7,15 +7,16 @@ import os
 import shutil
 import socket
 import struct
-import zlib
 from collections.abc import Iterator
+from functools import partial
 from pathlib import Path
 
 import trio
 
 from gateway_client.contract.errors import BackendUnavailable, CapacityExhausted, InvalidPath
+from runtime import layout
 from runtime.agent import places
-from runtime.backend import SandboxGone, SandboxSpec, WorkspaceLost
+from runtime.backend import SandboxGone, SandboxSpec, WorkspaceLost, WritePart
 from runtime.bundle import agent_bundle
 from runtime.faults import FaultLog, counting_faults
 from runtime.local import init
@@ -29,6 +30,7 @@ _CREDENTIALS = struct.Struct("iII")
 class LocalBackend:
     backend_type = "local"
     backend_id = "local"
+    is_remote = False
 
     def __init__(self, settings: LocalSettings, instance_id: str, engine: Engine) -> None:
         self._settings = settings
@@ -63,7 +65,7 @@ class LocalBackend:
         folder = self._folder(spec.sandbox_id)
         await self.kill(spec.sandbox_id)
         if not folder.has_workspace:
-            raise WorkspaceLost
+            raise WorkspaceLost("its folder was deleted")
         await self._engine.discard(spec.sandbox_id)
         return await self._launch(spec, folder)
 
@@ -88,6 +90,11 @@ class LocalBackend:
         if agent is None:
             raise SandboxGone(f"the agent has ended. {folder.last_words()}".strip())
         return agent
+
+    def writing_read_only(
+        self, sandbox_id: str
+    ) -> contextlib.AbstractAsyncContextManager[WritePart]:
+        return contextlib.nullcontext(partial(self.write_read_only, sandbox_id))
 
     @counting_faults
     async def write_read_only(
@@ -128,8 +135,7 @@ class LocalBackend:
         return launched.resource_ref
 
     def _folder(self, sandbox_id: str) -> SandboxFolder:
-        # The kernel counts processes, pipes and keys by user, so sandboxes do not share one.
-        uid = self._settings.first_sandbox_uid + zlib.crc32(sandbox_id.encode()) % 2**20
+        uid = layout.uid_of(sandbox_id, self._settings.first_sandbox_uid)
         return SandboxFolder(self._root / sandbox_id, uid if os.geteuid() == 0 else None)
 
     def _require_room(self) -> int:

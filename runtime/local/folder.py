@@ -11,20 +11,7 @@ from pathlib import Path, PurePosixPath
 from gateway_client.contract import paths
 from runtime.agent import places
 from runtime.bundle import agent_bundle
-
-WRITABLE = {
-    paths.WORKSPACE: "workspace",
-    paths.GLOBAL: "global",
-    "/tmp": "tmp",
-    places.HOME: "home",
-    places.STATE: "state",
-}
-READ_ONLY = {
-    paths.THREADS: "threads",
-    paths.SKILLS: "skills",
-    places.INPUTS: "inputs",
-    places.CONTROL: "control",
-}
+from runtime.layout import READ_ONLY, WRITABLE, account_files
 
 # A daemon without privileges runs sandboxes as itself, under this id in a user namespace.
 NAMESPACE_UID = 1000
@@ -101,13 +88,8 @@ class SandboxFolder:
             return ""
 
     def _etc_files(self) -> dict[str, str]:
-        """Programs expect to find their user and their host by name."""
-        uid = self.inner_uid
-        return {
-            "passwd": f"root:x:0:0::/root:/bin/sh\nsandbox:x:{uid}:{uid}::{places.HOME}:/bin/sh\n",
-            "group": f"root:x:0:\nsandbox:x:{uid}:\n",
-            "hosts": "127.0.0.1 localhost sandbox\n::1 localhost\n",
-        }
+        hosts = "127.0.0.1 localhost sandbox\n::1 localhost\n"
+        return account_files(self.inner_uid) | {"hosts": hosts}
 
 
 # Modes are set outright, since the daemon's umask would shut out the sandbox's user.

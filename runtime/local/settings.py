@@ -22,9 +22,9 @@ class LocalSettings(Settings):
     accept_unenforced_limits: frozenset[Limit] = frozenset()
     """Let `serve` start though the host does not enforce these."""
     max_envs_per_user: int = Field(default=3, ge=1)
-    """Unfinished environments that one user may hold."""
+    """Unfinished environments that one user may hold, on all backends together."""
     max_global_envs: int = Field(default=20, ge=1)
-    """Unfinished environments in all. Spares count, but give way to users."""
+    """Unfinished environments on this host. Spares count, but give way to users."""
     gpus: tuple[str, ...] = ()
     """CDI names, such as `nvidia.com/gpu=0`, or device paths. Each serves one environment."""
     default_egress_policy: Literal["allow", "deny"] = "deny"

@@ -16,13 +16,13 @@ from gateway_client.contract.errors import (
 )
 from runtime import operations
 from runtime.operations import ScanEntry
+from runtime.parallel import for_each
 from runtime.sandbox import ANSWER_SECONDS, FilesLost, Sandbox
 from supervisor.environments import survey
 from supervisor.environments.digest import Digest
 from supervisor.environments.inputs import TRANSFERS_AT_ONCE
 from supervisor.objects.settings import ObjectStorageSettings
 from supervisor.objects.store import ObjectStore
-from supervisor.parallel import for_each
 from supervisor.store.rows import EnvironmentRow, Launch, StopOrder
 
 _MAX_NAMED_SKIPS = 1000

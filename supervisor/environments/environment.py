@@ -14,7 +14,7 @@ import trio
 from gateway_client.contract import errors
 from gateway_client.contract.environments import State
 from gateway_client.contract.errors import ExecServiceError
-from runtime.sandbox import Sandbox
+from runtime.sandbox import Sandbox, SandboxLost
 from supervisor import states
 from supervisor.clock import Clock
 from supervisor.environments.calls import Calls
@@ -27,6 +27,7 @@ Observer = Callable[[EnvironmentRow, EnvironmentRow], None]
 """Gets the row before and after each change of state."""
 
 _ADOPTION_SECONDS = 35
+_LOSS_SECONDS = 5
 
 
 @dataclass(frozen=True)
@@ -39,7 +40,7 @@ def not_running(row: EnvironmentRow) -> errors.EnvironmentNotRunning:
     causes = {
         "deadline": f"it reached its max_runtime_seconds of {row.max_runtime_seconds}",
         "idle": "it was idle for too long",
-        "lost": "its sandbox was lost",
+        "lost": "its sandbox was lost" + (f": {row.error}" if row.error else ""),
         "destroyed": "it was destroyed",
     }
     cause = causes[row.stop_reason] if row.stop_reason else row.error or "it is not ready yet"
@@ -102,6 +103,12 @@ class Environment:
         self._calls_in_flight += is_activity
         try:
             return await self.calls.start(work).wait()
+        except SandboxLost:
+            # Sending it again could not help, so the caller gets the state that follows.
+            with trio.move_on_after(_LOSS_SECONDS):
+                await self.until(lambda: self.state != State.RUNNING)
+                raise not_running(self.stored_row) from None
+            raise
         finally:
             if is_activity:
                 self._calls_in_flight -= 1

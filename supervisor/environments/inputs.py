@@ -1,5 +1,6 @@
 """Copies input objects into a sandbox that has not yet run any user code."""
 
+import contextlib
 from collections.abc import Sequence
 from functools import partial
 
@@ -8,20 +9,34 @@ from gateway_client.contract.environments import InputObject
 from gateway_client.contract.errors import InputObjectCorrupt, InputObjectMissing
 from runtime import operations
 from runtime.agent import places
+from runtime.backend import WritePart
+from runtime.parallel import for_each
 from runtime.sandbox import Sandbox
 from supervisor.environments.digest import Digest
 from supervisor.objects.store import ObjectStore
-from supervisor.parallel import for_each
 
 TRANSFERS_AT_ONCE = 8
 
 
 async def place_inputs(sandbox: Sandbox, store: ObjectStore, inputs: Sequence[InputObject]) -> None:
-    await for_each(enumerate(inputs), partial(_place, sandbox, store), TRANSFERS_AT_ONCE)
+    async with contextlib.AsyncExitStack() as stack:
+        write_writable: WritePart = partial(_write_through_agent, sandbox)
+        write_read_only = write_writable
+        if any(item.read_only for item in inputs):
+            writing = sandbox.backend.writing_read_only(sandbox.spec.sandbox_id)
+            write_read_only = await stack.enter_async_context(writing)
+
+        async def place(numbered: tuple[int, InputObject]) -> None:
+            write = write_read_only if numbered[1].read_only else write_writable
+            await _place(sandbox, store, write, *numbered)
+
+        await for_each(enumerate(inputs), place, TRANSFERS_AT_ONCE)
 
 
-async def _place(sandbox: Sandbox, store: ObjectStore, numbered: tuple[int, InputObject]) -> None:
-    index, item = numbered
+async def _place(
+    sandbox: Sandbox, store: ObjectStore, write: WritePart, index: int, item: InputObject
+) -> None:
+    path = places.INPUTS + item.mount_path if _is_linked(item) else item.mount_path
     field = f"input_objects.{index}"
     digest = Digest()
 
@@ -32,7 +47,7 @@ async def _place(sandbox: Sandbox, store: ObjectStore, numbered: tuple[int, Inpu
             raise InputObjectCorrupt(
                 f"{field}.size_bytes: {item.object_key} is larger than {item.size_bytes} bytes"
             )
-        await _write(sandbox, item, offset, chunk)
+        await write(path, offset, chunk, item.executable)
 
     try:
         await store.download(item.object_key, sink)
@@ -43,19 +58,16 @@ async def _place(sandbox: Sandbox, store: ObjectStore, numbered: tuple[int, Inpu
     if digest.sha256 != item.sha256:
         raise InputObjectCorrupt(f"{field}.sha256: {item.object_key} has another SHA-256")
     if digest.size == 0:
-        await _write(sandbox, item, 0, b"")
+        await write(path, 0, b"", item.executable)
     if _is_linked(item):
         await sandbox.ask(operations.LINK_INPUT, {"path": item.mount_path})
 
 
-async def _write(sandbox: Sandbox, item: InputObject, offset: int, chunk: bytes) -> None:
-    if item.read_only:
-        path = places.INPUTS + item.mount_path if _is_linked(item) else item.mount_path
-        sandbox_id = sandbox.spec.sandbox_id
-        await sandbox.backend.write_read_only(sandbox_id, path, offset, chunk, item.executable)
-    else:
-        arguments = {"path": item.mount_path, "offset": offset, "executable": item.executable}
-        await sandbox.ask(operations.WRITE_INPUT, arguments, chunk)
+async def _write_through_agent(
+    sandbox: Sandbox, path: str, offset: int, chunk: bytes, executable: bool
+) -> None:
+    arguments = {"path": path, "offset": offset, "executable": executable}
+    await sandbox.ask(operations.WRITE_INPUT, arguments, chunk)
 
 
 def _is_linked(item: InputObject) -> bool:

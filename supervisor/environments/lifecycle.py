@@ -14,7 +14,8 @@ import trio
 from gateway_client.contract import errors
 from gateway_client.contract.environments import State
 from gateway_client.contract.errors import ExecServiceError
-from runtime.backend import SandboxGone, SandboxSpec
+from runtime.backend import OutOfReach, SandboxGone, SandboxSpec
+from runtime.parallel import unless
 from runtime.sandbox import Sandbox, SandboxLost
 from supervisor import states
 from supervisor.clock import Clock
@@ -27,7 +28,6 @@ from supervisor.environments.settings import LimitSettings
 from supervisor.environments.tools import SandboxTools
 from supervisor.objects.settings import ObjectStorageSettings
 from supervisor.objects.store import ObjectStore
-from supervisor.parallel import unless
 from supervisor.placement.fleet import Fleet
 from supervisor.store import environments
 from supervisor.store.database import Database
@@ -75,7 +75,9 @@ class Lifecycle:
         if launch is None:
             return
         row = self._row
-        spec = SandboxSpec(row.environment_id, row.image, launch.resources, row.gpus)
+        spec = SandboxSpec(
+            row.environment_id, row.image, launch.resources, row.gpus, row.resource_class
+        )
         backend = services.fleet[row.backend_id].backend
         sandbox = environment.sandbox = Sandbox(backend, spec, launch.variables, nursery)
         if row.state in states.SPARE:
@@ -136,8 +138,10 @@ class Lifecycle:
         sandbox.deadline = trio.current_time() + time_left.total_seconds()
         try:
             await sandbox.attach()
-        except SandboxGone:
-            await self._become_orphan()
+        except SandboxGone as error:
+            await self._become_orphan(error=str(error))
+        except OutOfReach:
+            return  # Serving keeps trying.
 
     async def _serve(self, sandbox: Sandbox) -> StopOrder:
         """The RUNNING phase. It ends with the bill's end stored and user code stopped."""
@@ -155,7 +159,7 @@ class Lifecycle:
             environment.calls = None
             order = environment.take_request() or StopOrder()
             if reason == "lost":
-                await self._become_orphan(stop_order_json=order)
+                await self._become_orphan(stop_order_json=order, error=sandbox.loss)
             else:
                 end = self._row.deadline if reason == "deadline" else self._services.clock()
                 end = self._row.billable_end(end)

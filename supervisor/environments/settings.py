@@ -10,6 +10,7 @@ from gateway_client.contract.commands import LONGEST_DEFAULT_TIMEOUT_SECONDS
 from gateway_client.contract.environments import BackendPolicy
 from gateway_client.contract.errors import InvalidRequest
 from runtime.backend import Resources
+from runtime.kubernetes.settings import PodOptions
 from runtime.settings import GiB, KiB, MiB, Seconds, Settings, Size, size
 
 BackendTypes = frozenset[Literal["local", "kubernetes"]]
@@ -28,6 +29,8 @@ class ResourceClass(Settings):
     """The types of backend that may run it. Unset, any may."""
     plans: frozenset[str] | None = None
     """The values of `budget_snapshot.plan` that may use it. Unset, it is open to all."""
+    kubernetes: PodOptions = PodOptions()
+    """For its Pods. It has the keys of `kubernetes.pods`."""
 
     @property
     def resources(self) -> Resources:

@@ -7,11 +7,11 @@ from gateway_client.contract.environments import State
 from gateway_client.contract.errors import BackendUnavailable, ExecServiceError
 from runtime import operations
 from runtime.backend import SandboxGone
+from runtime.parallel import unless
 from runtime.sandbox import Sandbox
 from supervisor import states
 from supervisor.clock import Clock
 from supervisor.environments.environment import Environment
-from supervisor.parallel import unless
 from supervisor.store import environments
 from supervisor.store.database import Database
 

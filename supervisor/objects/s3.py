@@ -13,9 +13,9 @@ from aiobotocore.session import get_session
 from botocore.exceptions import BotoCoreError, ClientError
 
 from gateway_client.contract.errors import InputObjectMissing, ObjectStorageUnavailable
+from runtime.parallel import failing_together
 from supervisor.objects.settings import ObjectStorageSettings
 from supervisor.objects.store import CHUNK_BYTES, Sink, Source
-from supervisor.parallel import failing_together
 
 PART_BYTES = 8 * CHUNK_BYTES
 _MAX_PARTS = 10_000

@@ -15,8 +15,8 @@ from prometheus_client import Counter
 from pydantic import BaseModel, Field, ValidationInfo, field_validator
 
 from gateway_client.contract.errors import DatabaseUnavailable
+from runtime.parallel import failing_together
 from runtime.settings import ConfigPath, Settings, anchor
-from supervisor.parallel import failing_together
 from supervisor.store.migrations import migrate
 
 P = ParamSpec("P")

@@ -39,7 +39,7 @@ class EnvironmentDetail(EnvironmentStatus):
     artifacts_lost: bool
     force_destroy_at: datetime | None
     error: str | None
-    """Why it failed to start."""
+    """Why it failed to start, or was lost."""
 
 
 class EnvironmentPage(AdminResponse):

@@ -22,6 +22,19 @@ async def failing_together() -> AsyncIterator[trio.Nursery]:
         raise
 
 
+@asynccontextmanager
+async def in_background() -> AsyncIterator[trio.Nursery]:
+    """For tasks that end with the block. The block's own error comes out as itself."""
+    try:
+        async with trio.open_nursery() as nursery:
+            yield nursery
+            nursery.cancel_scope.cancel()
+    except BaseExceptionGroup as group:
+        if len(group.exceptions) == 1:
+            raise group.exceptions[0] from group.exceptions[0].__cause__
+        raise
+
+
 async def for_each(items: Iterable[T], work: Callable[[T], Awaitable[None]], width: int) -> None:
     remaining = iter(items)
 

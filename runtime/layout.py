@@ -1,0 +1,33 @@
+"""The folders and the user that a sandbox has, on every backend."""
+
+import zlib
+
+from gateway_client.contract import paths
+from runtime.agent import places
+
+WRITABLE = {
+    paths.WORKSPACE: "workspace",
+    paths.GLOBAL: "global",
+    "/tmp": "tmp",
+    places.HOME: "home",
+    places.STATE: "state",
+}
+READ_ONLY = {
+    paths.THREADS: "threads",
+    paths.SKILLS: "skills",
+    places.INPUTS: "inputs",
+    places.CONTROL: "control",
+}
+
+
+def uid_of(sandbox_id: str, first_uid: int) -> int:
+    """The kernel counts processes, pipes and keys by user, so sandboxes do not share one."""
+    return first_uid + zlib.crc32(sandbox_id.encode()) % 2**20
+
+
+def account_files(uid: int) -> dict[str, str]:
+    """For /etc, since programs expect to find their user by name."""
+    return {
+        "passwd": f"root:x:0:0::/root:/bin/sh\nsandbox:x:{uid}:{uid}::{places.HOME}:/bin/sh\n",
+        "group": f"root:x:0:\nsandbox:x:{uid}:\n",
+    }

@@ -1,0 +1,32 @@
+"""A trial of the limits that may take minutes, as when a node must come up or pull an image."""
+
+from collections.abc import Awaitable, Callable
+
+import trio
+
+from gateway_client.contract.errors import ExecServiceError
+from runtime.backend import Limit
+from supervisor.environments.promise import Promise
+
+
+class PatientTrial:
+    """It runs in a task of its own, so a health check that gives up waiting does not end it."""
+
+    def __init__(self, attempt: Callable[[], Awaitable[frozenset[Limit]]]) -> None:
+        self._attempt = attempt
+        self._wanted = trio.Event()
+        self._latest = Promise[frozenset[Limit]]()
+
+    async def run(self) -> None:
+        while True:
+            await self._wanted.wait()
+            try:
+                self._latest.settle(await self._attempt())
+                return
+            except ExecServiceError as error:
+                self._latest.settle(error)
+                self._wanted, self._latest = trio.Event(), Promise()
+
+    async def outcome(self) -> frozenset[Limit]:
+        self._wanted.set()
+        return await self._latest.wait()
