@@ -12,8 +12,16 @@ nox.options.sessions = ["lint", "types", "unit", "integration"]
 
 # These wait about as much as they work, so each list gets a process of its own.
 LANES = [["tests/conformance"], ["tests/system"], ["tests/gateway", "tests/chaos"]]
+CONFORMANCE = sorted(glob("tests/conformance/test_*.py"))
+KUBERNETES_LANES = [
+    ["--kubernetes", *CONFORMANCE[0::2]],
+    ["--kubernetes", *CONFORMANCE[1::2]],
+    ["tests/kubernetes/test_pods.py"],
+    ["tests/kubernetes", "--ignore=tests/kubernetes/test_pods.py"],
+]
 SHELL_SCRIPTS = [
-    *(".ci/run", "scripts/build-image", "scripts/demo", "scripts/example-gateway", "scripts/test"),
+    *(".ci/run", "scripts/build-image", "scripts/demo", "scripts/example-gateway"),
+    *glob("scripts/test*"),
     *glob("scripts/*.sh"),
     *glob("deploy/*/*.sh"),
 ]
@@ -36,13 +44,19 @@ def types(session: nox.Session) -> None:
 def unit(session: nox.Session) -> None:
     """Tests that need no sandbox and no server."""
     ignored = [f"--ignore={folder}" for lane in LANES for folder in lane]
-    session.run("pytest", "-q", *ignored, *session.posargs)
+    session.run("pytest", "-q", "--ignore=tests/kubernetes", *ignored, *session.posargs)
 
 
 @nox.session
 def integration(session: nox.Session) -> None:
     """The real daemon, on every runtime, against MinIO, and a Gateway on both databases."""
     side_by_side(session, LANES)
+
+
+@nox.session
+def kubernetes(session: nox.Session) -> None:
+    """On the cluster that KUBECONFIG names. scripts/test-kubernetes starts one."""
+    side_by_side(session, KUBERNETES_LANES)
 
 
 def side_by_side(session: nox.Session, lanes: list[list[str]]) -> None:

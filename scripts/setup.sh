@@ -37,15 +37,17 @@ install_packages() {
   "${apt[@]}" install -y --no-install-recommends "$@" >/dev/null
 }
 
-install_minio() {
-  local conda
-  ! command -v minio >/dev/null || return 0
+# install_from_conda FOLDER PACKAGE...
+install_from_conda() {
+  local conda folder=$1
+  shift
   conda=$(command -v micromamba || command -v mamba || command -v conda) ||
-    die "MinIO is needed: put minio on PATH, or install micromamba so that it can be fetched"
-  say "Installing MinIO from conda-forge into $CACHE/minio"
-  "$conda" create --quiet --yes --prefix "$CACHE/minio" --override-channels --channel conda-forge \
-    minio-server >/dev/null
+    die "put the programs of $* on PATH, or install micromamba so that they can be fetched"
+  say "Installing $* from conda-forge into $folder"
+  "$conda" create --quiet --yes --prefix "$folder" --override-channels --channel conda-forge "$@" >/dev/null
 }
+
+install_minio() { command -v minio >/dev/null || install_from_conda "$CACHE/minio" minio-server; }
 
 find_python() {
   local candidate

@@ -33,6 +33,12 @@ async def database(tmp_path):
         yield opened
 
 
+def pytest_addoption(parser):
+    parser.addoption(
+        "--kubernetes", action="store_true", help="run tests/conformance on KUBECONFIG's cluster"
+    )
+
+
 def pytest_collection_modifyitems(items):
     """CI is root, so nothing is left out there."""
     if os.geteuid() != 0:

@@ -5,6 +5,7 @@ from functools import partial
 
 import pytest
 
+from tests.harness.cluster import Namespace, PodDaemon
 from tests.harness.daemon import Daemon
 from tests.harness.relay import Relay
 
@@ -31,12 +32,15 @@ SETTINGS = {
 
 
 def pytest_generate_tests(metafunc):
-    metafunc.parametrize("runtime", DECLARED, indirect=True, scope="session")
+    runtimes = ["kubernetes"] if metafunc.config.getoption("kubernetes") else DECLARED
+    metafunc.parametrize("runtime", runtimes, indirect=True, scope="session")
 
 
 def pytest_collection_modifyitems(items):
     def applies(item):
         runtime = getattr(item, "callspec", None) and item.callspec.params.get("runtime")
+        if runtime == "kubernetes":
+            return not item.get_closest_marker("local")
         if limit := item.get_closest_marker("limit"):
             return limit.args[0] in DECLARED[runtime]
         return not item.get_closest_marker("image") or runtime.startswith("podman")
@@ -59,13 +63,18 @@ def store_relay(minio):
 def service(runtime, minio, store_relay, installs):
     name, _, unprivileged = runtime.partition("-")
     account = installs.unprivileged if unprivileged else None
-    with Daemon(name, minio.settings(store_relay.url) | SETTINGS, account) as daemon:
-        yield daemon
+    settings = minio.settings(store_relay.url) | SETTINGS
+    if name == "kubernetes":
+        with Namespace() as namespace, PodDaemon(namespace, settings) as daemon:
+            yield daemon
+    else:
+        with Daemon(name, settings, account) as daemon:
+            yield daemon
 
 
 @pytest.fixture
 def declared_limits(runtime):
-    return DECLARED[runtime]
+    return EVERY_LIMIT if runtime == "kubernetes" else DECLARED[runtime]
 
 
 @pytest.fixture(autouse=True)

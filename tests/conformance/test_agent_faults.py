@@ -1,14 +1,13 @@
 import contextlib
 import os
 import signal
-import socket
-from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
 from gateway_client import State, errors
 from runtime.agent import frames
 from runtime.agent.frames import Frame
+from tests.harness.commands import running
 from tests.harness.waiting import wait_for
 
 IMPOSTOR = """
@@ -27,21 +26,7 @@ while time.monotonic() < end:
 """
 
 
-@contextlib.contextmanager
-def running(service, env, command, **options):
-    """A command that has started, and goes on when the file `go` appears."""
-    script = f"touch started; until [ -e go ]; do sleep .02; done; {command}"
-    with ThreadPoolExecutor() as pool:
-        call = pool.submit(service.client.execute_command, env, script, **options)
-        workspace = service.sandbox_folder(env.environment_id) / "workspace"
-        wait_for((workspace / "started").exists, "the command to start")
-        try:
-            yield call
-        finally:
-            with contextlib.suppress(FileNotFoundError):
-                (workspace / "go").touch()
-
-
+@pytest.mark.local
 def test_a_dead_agent_is_reported_and_costs_neither_files_nor_bill(service, client, minio, env, sh):
     sh("echo kept > f; sleep 300 &", idempotency_key="before")
     service.kill_agent(env.environment_id)
@@ -58,6 +43,7 @@ def test_a_dead_agent_is_reported_and_costs_neither_files_nor_bill(service, clie
     assert (record.usage_estimated, record.artifacts_lost) == (False, False)
 
 
+@pytest.mark.local
 def test_a_command_whose_agent_dies_gets_an_error_and_never_a_status(service, env, sh):
     with running(service, env, "true") as call:
         service.kill_agent(env.environment_id)
@@ -68,12 +54,12 @@ def test_a_command_whose_agent_dies_gets_an_error_and_never_a_status(service, en
 
 def test_a_result_arrives_after_the_channel_drops(service, env, sh):
     with running(service, env, "echo t >> tally; echo done; exit 5") as call:
-        with service.agent_socket(env.environment_id) as channel:
-            channel.shutdown(socket.SHUT_RDWR)
+        service.drop_channel(env.environment_id)
     assert (call.result().stdout, call.result().exit_code) == ("done\n", 5)
     assert sh("cat tally").stdout == "t\n"
 
 
+@pytest.mark.local
 def test_user_code_cannot_pose_as_the_agent(service, client, env, sh):
     client.write_file(env, "/tmp/impostor.py", IMPOSTOR)
     sh("python3 /tmp/impostor.py &")
@@ -81,8 +67,7 @@ def test_user_code_cannot_pose_as_the_agent(service, client, env, sh):
     agent = service.agent_pid(env.environment_id)
     # With the agent held still, the impostor is the only one that dials.
     os.kill(agent, signal.SIGSTOP)
-    with service.agent_socket(env.environment_id) as channel:
-        channel.shutdown(socket.SHUT_RDWR)
+    service.drop_channel(env.environment_id)
     wait_for(lambda: heard.exists() and heard.stat().st_size > 20, "the impostor to connect")
     os.kill(agent, signal.SIGCONT)
     assert set(sh("cat /tmp/heard").stdout.split()) == {"b''"}
@@ -98,6 +83,7 @@ def test_user_code_cannot_pose_as_the_agent(service, client, env, sh):
     ],
     ids=["garbage", "endless frames", "a request", "a 4 GiB frame"],
 )
+@pytest.mark.local
 def test_an_agent_that_talks_nonsense_harms_only_its_own_environment(service, env, sh, nonsense):
     neighbour = service.create()
     service.client.execute_command(neighbour, "sleep 300 &")

@@ -91,7 +91,7 @@ def test_a_bad_input_leaves_no_environment_and_no_bill(service, client, minio, l
         service.create(input_objects=inputs, idempotency_key=str(lie))
     [failed] = client.list_all_environments(user_id="ada", limit=1).environments
     assert (failed.state, service.usage_of(failed)) == (State.FAILED, [])
-    wait_for(lambda: not service.sandbox_folder(failed.environment_id), "the sandbox's removal")
+    wait_for(lambda: not service.has_sandbox(failed.environment_id), "the sandbox's removal")
     service.create(input_objects=inputs[:1], idempotency_key=str(lie))
 
 
@@ -110,8 +110,7 @@ def test_many_destroys_give_one_answer_and_one_record_and_leave_nothing(service,
     assert (answers[0].destroyed, answers[0].state) == (env.environment_id, State.STOPPED)
     [record] = service.usage_of(env)
     assert record.runtime_seconds == client.get_environment_status(env).runtime_seconds > 0
-    wait_for(lambda: not service.sandbox_folder(env.environment_id), "the sandbox's removal")
-    assert f"exec-{env.environment_id}" not in service.containers()
+    wait_for(lambda: not service.has_sandbox(env.environment_id), "the sandbox's removal")
     with pytest.raises(errors.EnvironmentNotRunning, match="destroyed"):
         client.list_dir(env)
 
@@ -173,9 +172,10 @@ def test_a_very_deep_tree_is_walked_and_removed(service, client, minio, env, sh)
         client.destroy_environment(env)
     ended = client.destroy_environment(env, allow_partial=True)
     assert minio.contents(ended) == {"/workspace/z": b"after\n"}
-    wait_for(lambda: not service.sandbox_folder(env.environment_id), "the sandbox's removal")
+    wait_for(lambda: not service.has_sandbox(env.environment_id), "the sandbox's removal")
 
 
+@pytest.mark.local
 def test_a_workspace_lost_on_the_host_is_a_loss_and_no_deletion(service, client, minio):
     env = service.create(input_objects=[minio.put("/workspace/in", b"x", file_id="f1")])
     workspace = service.sandbox_folder(env.environment_id) / "workspace"

@@ -97,13 +97,15 @@ def test_friendly_fire_leaves_the_sandbox_working(sh, attack):
 
 
 def test_a_flood_is_cut_and_costs_no_memory(service, env, sh):
-    watched = [service.process.pid, service.agent_pid(env.environment_id)]
+    def peaks():
+        return memory_of(service.process.pid), service.agent_memory(env.environment_id)
+
     reset_peak_memory(service.process.pid)
-    before = [memory_of(pid) for pid in watched]
+    before = peaks()
     result = sh("head -c 500000000 /dev/zero; exit 6")
     assert (result.exit_code, result.truncated, len(result.stdout)) == (6, True, 2**20)
-    for pid, peak in zip(watched, before, strict=True):
-        assert memory_of(pid) - peak < 50 * 2**20
+    for now, then in zip(peaks(), before, strict=True):
+        assert now - then < 50 * 2**20
 
 
 def test_output_is_cut_at_a_whole_character(sh):

@@ -6,7 +6,7 @@ import pytest
 from gateway_client import errors
 
 
-def test_user_code_has_no_privileges_inside_or_on_the_host(service, env, sh):
+def test_user_code_has_no_privileges(sh):
     lines = sh("cat /proc/self/status").stdout.splitlines()
     status = {name: value.split() for name, _, value in (line.partition(":") for line in lines)}
     assert "0" not in status["Uid"] + status["Gid"] + status["Groups"]
@@ -14,6 +14,9 @@ def test_user_code_has_no_privileges_inside_or_on_the_host(service, env, sh):
     for kind in ("Inh", "Prm", "Eff", "Bnd", "Amb"):
         assert int(status[f"Cap{kind}"][0], 16) == 0
 
+
+@pytest.mark.local
+def test_user_code_is_not_root_on_the_host(service, env, sh):
     sh("touch mine")
     made = (service.sandbox_folder(env.environment_id) / "workspace/mine").stat()
     assert 0 not in (made.st_uid, made.st_gid)
@@ -27,6 +30,7 @@ def test_only_the_five_folders_are_writable(sh):
     assert sh("touch /workspace/x /__global__/x /tmp/x ~/x /dev/shm/x").exit_code == 0
 
 
+@pytest.mark.local
 def test_there_is_no_network(service, sh):
     assert sh("tail -n +3 /proc/net/dev | cut -d: -f1").stdout.split() == ["lo"]
     assert sh(f"echo > /dev/tcp/127.0.0.1/{service.settings['server.port']}").exit_code != 0
@@ -39,8 +43,10 @@ def test_no_secret_is_in_any_variable_or_file(service, minio):
     search = f"cat > /dev/shm/wanted; grep -rlsF -D skip -f /dev/shm/wanted {places}"
     found = service.client.execute_command(env, search, stdin="\n".join([*secrets, "canary-0123"]))
     assert found.stdout == "/workspace/in\n"
-    agent_variables = Path(f"/proc/{service.agent_pid(env.environment_id)}/environ")
-    if os.geteuid() == 0:
+    if service.runtime == "kubernetes":
+        assert not any(secret in str(service.pod(env.environment_id)) for secret in secrets)
+    elif os.geteuid() == 0:
+        agent_variables = Path(f"/proc/{service.agent_pid(env.environment_id)}/environ")
         assert not any(secret in agent_variables.read_text() for secret in secrets)
 
 

@@ -24,7 +24,8 @@ def env(service):
 
 
 def test_the_runtime_declares_its_limits(client, declared_limits):
-    assert declared_limits <= set(client.readiness().checks.enforced_limits["local"])
+    [enforced] = client.readiness().checks.enforced_limits.values()
+    assert declared_limits <= set(enforced)
 
 
 @pytest.mark.limit("memory")

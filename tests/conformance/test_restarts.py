@@ -26,10 +26,9 @@ def test_a_sandbox_and_its_keys_outlive_the_daemon(service, client, minio, how):
 
 def test_a_deadline_holds_while_the_daemon_is_down(service, client, minio):
     env = service.create(max_runtime_seconds=2)
-    folder = service.sandbox_folder(env.environment_id)
     with ThreadPoolExecutor() as pool:
         pool.submit(client.execute_command, env, "touch early; sleep 300; touch late")
-        wait_for((folder / "workspace/early").exists, "the command to start")
+        wait_for(lambda: service.has_file(env.environment_id, "/workspace/early"), "the command")
         service.stop(signal.SIGKILL)
     try:
         wait_for(lambda: not service.children_of_agent(env.environment_id), "user code to end")

@@ -16,7 +16,7 @@ def test_a_spare_becomes_a_users_environment_with_its_inputs_and_variables(servi
 
 def test_a_spare_that_is_not_empty_is_never_handed_out(service, client):
     [spare] = wait_for(service.spares, "a spare")
-    (service.sandbox_folder(spare) / "global/left").touch()
+    service.make_file(spare, "/__global__/left")
     env = service.create()
     assert not env.created.from_warm_pool
     assert client.list_dir(env, "/__global__").entries == []
@@ -27,6 +27,4 @@ def test_a_spare_is_adopted_after_a_kill_and_replaced_when_it_dies(service):
     service.restart(signal.SIGKILL)
     assert service.spares() == {spare}
     service.kill_agent(spare)
-    wait_for(
-        lambda: service.spares() - {spare} and not service.sandbox_folder(spare), "a new spare"
-    )
+    wait_for(lambda: service.spares() - {spare} and not service.has_sandbox(spare), "a new spare")

@@ -17,6 +17,7 @@ import yaml
 
 from gateway_client import State, SyncComputeClient
 from gateway_client.contract import signing
+from runtime.layout import WRITABLE
 from runtime.local.podman_service import podman_command
 from tests.harness.installs import IMAGE, Account, run
 from tests.harness.waiting import free_port, wait_for
@@ -158,6 +159,28 @@ class Daemon:
 
     def sandbox_folder(self, environment_id):
         return next(self.folder.glob(f"data/sandboxes/*/{environment_id}"), None)
+
+    def has_sandbox(self, environment_id):
+        has_folder = self.sandbox_folder(environment_id) is not None
+        return has_folder or f"exec-{environment_id}" in self.containers()
+
+    def has_file(self, environment_id, path):
+        return self._on_host(environment_id, path).exists()
+
+    def make_file(self, environment_id, path):
+        with contextlib.suppress(FileNotFoundError):
+            self._on_host(environment_id, path).touch()
+
+    def drop_channel(self, environment_id):
+        with self.agent_socket(environment_id) as channel:
+            channel.shutdown(socket.SHUT_RDWR)
+
+    def agent_memory(self, environment_id):
+        return memory_of(self.agent_pid(environment_id))
+
+    def _on_host(self, environment_id, path):
+        root, _, name = path.rpartition("/")
+        return (self.sandbox_folder(environment_id) or self.folder) / WRITABLE[root] / name
 
     def containers(self):
         if self.runtime != "podman":

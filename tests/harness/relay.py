@@ -7,10 +7,10 @@ _UNAVAILABLE = b"HTTP/1.1 503 Service Unavailable\r\nContent-Length: 0\r\nConnec
 
 
 class Relay:
-    """Stands between a client and a real server on loopback, to inject faults."""
+    """Stands between a client and a real server, to inject faults."""
 
     def __init__(self, url):
-        self._target = ("127.0.0.1", urlsplit(url).port)
+        self._target = (urlsplit(url).hostname, urlsplit(url).port or 443)
         self._listening = socket.create_server(("127.0.0.1", 0))
         self.url = f"http://127.0.0.1:{self._listening.getsockname()[1]}"
         self.refuse_requests_with = None
@@ -18,6 +18,10 @@ class Relay:
         self.replies_to_lose = 0
         self.lose_reply_with = None
         self.connections = 0
+        self._open = set()
+        self._refuses = False
+        self._flowing = threading.Event()
+        self._flowing.set()
 
     def __enter__(self):
         threading.Thread(target=self._accept, daemon=True).start()
@@ -27,28 +31,54 @@ class Relay:
         self._listening.shutdown(socket.SHUT_RDWR)
         self._listening.close()
 
+    def cut(self):
+        for client in list(self._open):
+            with contextlib.suppress(OSError):
+                client.shutdown(socket.SHUT_RDWR)
+
+    def refuse(self):
+        self._refuses = True
+        self.cut()
+
+    def stall(self):
+        """Connections stay open, and nothing passes."""
+        self._flowing.clear()
+
+    def restore(self):
+        self._refuses = False
+        self._flowing.set()
+
     def _accept(self):
         with contextlib.suppress(OSError):
             while True:
                 client, _ = self._listening.accept()
                 self.connections += 1
-                threading.Thread(target=self._serve, args=[client], daemon=True).start()
+                if self._refuses:
+                    client.close()
+                else:
+                    threading.Thread(target=self._serve, args=[client], daemon=True).start()
 
     def _serve(self, client):
         with contextlib.suppress(OSError), client, socket.create_connection(self._target) as server:
+            self._open.add(client)
+            for each in (client, server):
+                each.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
             threading.Thread(target=self._pass_replies, args=[server, client], daemon=True).start()
             is_refused = False
             while sent := client.recv(2**16):
+                self._flowing.wait()
                 if self.refuse_requests_with and self.refuse_requests_with in sent:
                     is_refused = True
                     client.sendall(_UNAVAILABLE)
                 if not is_refused:
                     server.sendall(sent)
             server.shutdown(socket.SHUT_RDWR)
+        self._open.discard(client)
 
     def _pass_replies(self, server, client):
         with contextlib.suppress(OSError):
             while reply := server.recv(2**16):
+                self._flowing.wait()
                 if self.replies_to_lose:
                     self.replies_to_lose -= 1
                     break

@@ -1,0 +1,11 @@
+# It must not limit ephemeral-storage: a Pod past such a limit is evicted with its outputs.
+apiVersion: v1
+kind: LimitRange
+metadata: {name: exec-sandboxes, namespace: exec-sandboxes}
+spec:
+  limits:
+    - type: Container
+      default: {cpu: 500m, memory: 512Mi}
+      defaultRequest: {cpu: 500m, memory: 512Mi}
+    - type: Pod
+      max: {cpu: "5", memory: 17Gi}

@@ -1,0 +1,1 @@
+"""What only Kubernetes has, on a real cluster."""
