@@ -6,7 +6,7 @@ FROM ${BASE_IMAGE}
 ARG PIP_CERT
 ARG PIP_INDEX_URL
 
-RUN python3 -c 'import ensurepip' || { apt-get update \
+RUN python3 -c 'import ensurepip' 2>/dev/null || { apt-get update \
     && DEBIAN_FRONTEND=noninteractive apt-get install -y --no-install-recommends python3-venv \
     && rm -rf /var/lib/apt/lists/*; }
 

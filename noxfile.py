@@ -11,7 +11,7 @@ nox.options.default_venv_backend = "none"
 nox.options.sessions = ["lint", "types", "unit", "integration"]
 
 # These wait about as much as they work, so each list gets a process of its own.
-LANES = [["tests/conformance"], ["tests/system"], ["tests/gateway", "tests/chaos"]]
+LANES = [["tests/conformance"], ["tests/system"], ["tests/gateway"], ["tests/chaos"]]
 CONFORMANCE = sorted(glob("tests/conformance/test_*.py"))
 KUBERNETES_LANES = [
     ["--kubernetes", *CONFORMANCE[0::2]],

@@ -1,17 +1,20 @@
-"""Runs the benchmarks that are named, or all of them, and fails if a target is missed."""
+"""Runs the benchmarks that are named, or those that need no cluster. A missed target fails it."""
 
 import asyncio
 import itertools
+import os
 import sys
 import tempfile
 from collections.abc import Iterator
 from pathlib import Path
 
 from benchmarks.creation import SETTINGS, creation_latency
+from benchmarks.exec_call import pod_command_latency
 from benchmarks.gateway import gateway_growth, store_artifacts
 from benchmarks.latency import command_latency
 from benchmarks.memory import GIB, round_trip_growth
 from benchmarks.timing import meets
+from tests.harness.cluster import Namespace, PodDaemon
 from tests.harness.daemon import Daemon
 from tests.harness.minio import Minio
 from tests.harness.postgres import Postgres
@@ -26,6 +29,17 @@ def podman(minio: Minio) -> Iterator[bool]:
         yield meets(f"1 GiB {direction}", growth / 1e6, 150)
 
 
+def kubernetes(minio: Minio) -> Iterator[bool]:
+    """On the cluster that KUBECONFIG names, with no relay in between and the default helper."""
+    direct = {"kubernetes.kubeconfig": os.environ["KUBECONFIG"], "kubernetes.helper_cpu": 0.25}
+    with (
+        Namespace() as namespace,
+        PodDaemon(namespace, minio.settings() | SETTINGS | direct) as pods,
+    ):
+        yield asyncio.run(pod_command_latency(pods))
+        yield asyncio.run(creation_latency(pods))
+
+
 def gateway(minio: Minio) -> Iterator[bool]:
     artifacts = store_artifacts(minio)
     with Postgres() as postgres:
@@ -34,10 +48,11 @@ def gateway(minio: Minio) -> Iterator[bool]:
     yield asyncio.run(gateway_growth(files.__next__, minio, artifacts))
 
 
-BENCHMARKS = {each.__name__: each for each in (podman, gateway)}
+BENCHMARKS = {each.__name__: each for each in (podman, gateway, kubernetes)}
 
 if unknown := set(sys.argv[1:]) - BENCHMARKS.keys():
     sys.exit(f"there is no benchmark {min(unknown)}; there are {', '.join(BENCHMARKS)}")
+names = sys.argv[1:] or ["podman", "gateway"]
 with tempfile.TemporaryDirectory() as folder, Minio(Path(folder)) as store:
-    met = [each for name in sys.argv[1:] or BENCHMARKS for each in BENCHMARKS[name](store)]
+    met = [each for name in names for each in BENCHMARKS[name](store)]
 sys.exit(not all(met))

@@ -17,6 +17,7 @@ from gateway_client.contract.admin.routes import ROUTES
 from gateway_client.contract.errors import ERRORS_BY_CODE
 from gateway_client.contract.tools import STREAM_DOWNLOAD, STREAMS, TOOLS
 from gateway_client.gateway import GatewaySettings
+from runtime.kubernetes.settings import PodOptions
 
 DOCS = Path(__file__).parents[1] / "docs"
 _NOTICE = "<!-- Written by `nox -s docs`. Edit the models, not this page. -->"
@@ -50,7 +51,7 @@ def _settings(model: type[BaseModel], prefix: str) -> Iterator[list[str]]:
         if section is None or field.description:
             default = "" if section else _default(field)
             yield [f"`{prefix}{name}`", default, field.description or ""]
-        if section:
+        if section and not (section is PodOptions and prefix.startswith("resource_classes")):
             member = {dict: ".NAME.", list: "[]."}.get(get_origin(kind), ".")
             yield from _settings(section, f"{prefix}{name}{member}")
 

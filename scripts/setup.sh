@@ -13,6 +13,12 @@ PODMAN=(podman --runtime runc)
 say() { printf '==> %s\n' "$*" >&2; }
 die() { printf 'error: %s\n' "$*" >&2; exit 1; }
 
+# in_turn NAME COMMAND...: scripts may run side by side, but not their commands of one name.
+in_turn() {
+  mkdir -p "$CACHE"
+  (flock 8; "${@:2}") 8>"$CACHE/$1.lock"
+}
+
 # install_programs PROGRAM=DEBIAN_PACKAGE...
 install_programs() {
   local pair missing=()
@@ -33,8 +39,8 @@ install_packages() {
   fi
   say "Installing system packages: $*"
   local apt=("${sudo[@]}" env DEBIAN_FRONTEND=noninteractive apt-get -qq -o DPkg::Lock::Timeout=300)
-  "${apt[@]}" update
-  "${apt[@]}" install -y --no-install-recommends "$@" >/dev/null
+  in_turn apt "${apt[@]}" update
+  in_turn apt "${apt[@]}" install -y --no-install-recommends "$@" >/dev/null
 }
 
 # install_from_conda FOLDER PACKAGE...
@@ -47,7 +53,8 @@ install_from_conda() {
   "$conda" create --quiet --yes --prefix "$folder" --override-channels --channel conda-forge "$@" >/dev/null
 }
 
-install_minio() { command -v minio >/dev/null || install_from_conda "$CACHE/minio" minio-server; }
+install_minio() { in_turn minio install_minio_if_absent; }
+install_minio_if_absent() { command -v minio >/dev/null || install_from_conda "$CACHE/minio" minio-server; }
 
 find_python() {
   local candidate

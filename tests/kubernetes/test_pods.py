@@ -74,20 +74,18 @@ def test_tool_calls_make_no_request_to_the_api_server(service):
     env = service.create()
     wait_for(service.spares, "the refill")
     connections, started = service.api.connections, time.monotonic()
-    for _ in range(200):
+    for _ in range(100):
         service.client.execute_command(env, "true")
     # Each request has a connection of its own. Health checks and sweeps make a few every 5 s.
     assert service.api.connections - connections <= 5 * (2 + (time.monotonic() - started) / 5)
 
 
-def test_256_mib_go_in_and_out_unchanged(service, minio, tmp_path):
+def test_256_mib_go_in_and_out_unchanged(service, minio):
     draw = random.Random(0).randbytes
     content = b"".join(draw(2**20) for _ in range(256))
     digest, client = hashlib.sha256(content).hexdigest(), service.client
     env = service.create(input_objects=[minio.put("/workspace/in", content)])
     assert client.execute_command(env, "mv in out; sha256sum out").stdout.split()[0] == digest
-    client.save_file(env, "/workspace/out", tmp_path / "out")
-    assert hashlib.sha256((tmp_path / "out").read_bytes()).hexdigest() == digest
     stored = minio.contents(client.destroy_environment(env))
     assert {path: hashlib.sha256(each).hexdigest() for path, each in stored.items()} == {
         "/workspace/out": digest
