@@ -20,9 +20,9 @@ READ_ONLY = {
 }
 
 
-def uid_of(sandbox_id: str, first_uid: int) -> int:
+def uid_of(sandbox_id: str, first_uid: int, count: int = 2**20) -> int:
     """The kernel counts processes, pipes and keys by user, so sandboxes do not share one."""
-    return first_uid + zlib.crc32(sandbox_id.encode()) % 2**20
+    return first_uid + zlib.crc32(sandbox_id.encode()) % count
 
 
 def account_files(uid: int) -> dict[str, str]:

@@ -26,6 +26,8 @@ from runtime.operations import AnswerT, Operation
 ANSWER_SECONDS = 60
 _ATTACH_SECONDS = 30
 _OUTAGE_PAUSE_SECONDS = 1
+# An agent that cannot be replaced is asked this often, since busy user code can slow it down.
+_REMOTE_CHANCES = 8
 _MAX_RECONNECTS, _RECONNECT_WINDOW_SECONDS = 6, 60
 
 log = structlog.get_logger()
@@ -152,6 +154,7 @@ class Sandbox:
     ) -> tuple[AnswerT, bytes]:
         channel = await self.connect()
         restarts_before = self.restart_count
+        chances = _REMOTE_CHANCES if self.backend.is_remote else 1
         while self.restart_count == restarts_before:
             with trio.move_on_after(patience) as waiting:
                 try:
@@ -159,7 +162,8 @@ class Sandbox:
                 except ChannelClosed:
                     pass
             if waiting.cancelled_caught:
-                channel.close(f"the agent did not answer within {patience:g} s")
+                chances -= 1
+                channel.close(None if chances else f"the agent did not answer in {patience:g} s")
             channel = await self._connect_by(waiting.deadline)
         raise DiedDuringCall(
             "the sandbox died during this call, whose outcome is unknown;"

@@ -20,6 +20,9 @@ data:
     kubernetes:
       namespace: exec-sandboxes
       max_global_envs: 20
+      # Ids that a rootless kind or k3d has too. In production, delete these for a wider range.
+      first_sandbox_uid: 10000
+      sandbox_uid_count: 50000
     images:
       default: localhost/exec-service-python
     # Sized for a laptop.

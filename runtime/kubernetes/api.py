@@ -24,6 +24,7 @@ Query = Mapping[str, str | Sequence[str]]
 
 _CALL_SECONDS = 8
 _WATCH_SECONDS = 60
+_PLUGIN_SECONDS = 20
 # Tokens and certificates are rotated. A refusal has them read again at once.
 _CREDENTIAL_SECONDS = 60
 
@@ -104,10 +105,13 @@ class Api:
         parts.setdefault("timeout", _CALL_SECONDS)
         refused = None
         while True:
-            credentials = await self._current_credentials(refused)
-            client = await stack.enter_async_context(credentials.open_client())
+            with trio.move_on_after(_PLUGIN_SECONDS) as loading:
+                credentials = await self._current_credentials(refused)
+            if loading.cancelled_caught:
+                raise OutOfReach(f"the kubeconfig gave no credentials within {_PLUGIN_SECONDS} s")
             name = {"sni_hostname": credentials.server_name} if credentials.server_name else {}
             with _translated():
+                client = await stack.enter_async_context(credentials.open_client())
                 request = client.build_request(method, path, extensions=name, **parts)
                 response = await client.send(request, stream=True)
                 stack.push_async_callback(response.aclose)

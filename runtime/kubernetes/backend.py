@@ -24,6 +24,7 @@ from runtime.kubernetes.settings import KubernetesSettings, PodOptions
 from runtime.parallel import in_background
 
 _ATTACH_SECONDS = 15
+_WRITE_ATTEMPTS = 3
 # The kubelet reports a container's end about a second late.
 _REPORT_SECONDS = 3
 # A trial Pod is idle, and must find room beside the users' Pods.
@@ -43,7 +44,7 @@ class KubernetesBackend:
         self._instance_id = instance_id
         self._api = Api(settings)
         self._has_access = False
-        self._starting: set[str] = set()
+        self._trials: set[str] = set()
         self._reopened: set[str] = set()
         self.pods = Pods(self._api, instance_id)
         self.faults = FaultLog(self.backend_type)
@@ -70,12 +71,10 @@ class KubernetesBackend:
 
     @counting_faults
     async def start(self, spec: SandboxSpec) -> str:
-        self._starting.add(spec.sandbox_id)
-        try:
-            await self._create(spec)
-            await self._await_start(pod_name(spec.sandbox_id))
-        finally:
-            self._starting.discard(spec.sandbox_id)
+        if spec.resource_class is None:
+            self._trials.add(spec.sandbox_id)
+        await self._create(spec)
+        await self._await_start(pod_name(spec.sandbox_id))
         return self._reference(spec.sandbox_id)
 
     @counting_faults
@@ -108,19 +107,28 @@ class KubernetesBackend:
     @contextlib.asynccontextmanager
     async def writing_read_only(self, sandbox_id: str) -> AsyncIterator[WritePart]:
         """Over a stream of its own, so that the agent has no part in it."""
-        stream = await self._run_helper(pod_name(sandbox_id), "volumes")
-        assert stream
-        channel = Channel(stream)
+        opening = trio.Lock()
+        channel: Channel | None = None
+
+        async def open_channel() -> Channel:
+            nonlocal channel
+            async with opening:
+                if channel is None or channel.closed.is_set():
+                    stream = await self._run_helper(pod_name(sandbox_id), "volumes")
+                    assert stream
+                    channel = Channel(stream)
+                    nursery.start_soon(channel.run)
+                return channel
 
         async def write(path: str, offset: int, chunk: bytes, executable: bool) -> None:
             arguments = {"path": path, "offset": offset, "executable": executable}
-            try:
-                await exchange(channel, operations.WRITE_INPUT, arguments, chunk)
-            except ChannelClosed:
-                raise OutOfReach("the stream for the read-only inputs broke") from None
+            for _ in range(_WRITE_ATTEMPTS):
+                with contextlib.suppress(ChannelClosed):
+                    await exchange(await open_channel(), operations.WRITE_INPUT, arguments, chunk)
+                    return
+            raise OutOfReach("the stream for the read-only inputs keeps breaking")
 
         async with in_background() as nursery:
-            nursery.start_soon(channel.run)
             yield write
 
     @counting_faults
@@ -138,6 +146,7 @@ class KubernetesBackend:
     @counting_faults
     async def remove(self, sandbox_id: str) -> None:
         self._reopened.discard(sandbox_id)
+        self._trials.discard(sandbox_id)
         await self._api.call_if_there(
             "DELETE", f"{self._api.namespace}/pods/{pod_name(sandbox_id)}"
         )
@@ -146,7 +155,8 @@ class KubernetesBackend:
     async def list_sandboxes(self) -> set[str]:
         pods, _ = await self.pods.list_all()
         found = {each.sandbox_id for each in pods.values() if not each.is_deleted}
-        return {each for each in found - self._starting if each}
+        # A trial has no row, and would be taken for an orphan.
+        return {each for each in found - self._trials if each}
 
     async def _create(self, spec: SandboxSpec) -> None:
         own = self._classes.get(spec.resource_class or "", _TRIAL_OPTIONS)

@@ -33,6 +33,8 @@ class Credentials:
 def load_credentials(settings: KubernetesSettings) -> Credentials:
     """It reads files, and may run the kubeconfig's credential plugin, so it blocks."""
     found = client.Configuration()
+    # Only the kubeconfig's own proxy-url counts. The client would ignore NO_PROXY.
+    found.proxy = None
     named = str(settings.kubeconfig or os.environ.get("KUBECONFIG", ""))
     is_in_pod = "KUBERNETES_SERVICE_HOST" in os.environ and not named and not settings.context
     source = "the Pod's service account" if is_in_pod else named or "~/.kube/config"
@@ -41,11 +43,9 @@ def load_credentials(settings: KubernetesSettings) -> Credentials:
             config.load_incluster_config(found)
         else:
             config.load_kube_config(source, settings.context, found, persist_config=False)
-        bearer = found.auth_settings().get("BearerToken")
-        authorization = str(bearer["value"]).strip() if bearer else None
-        return Credentials(
-            found.host, found.tls_server_name, found.proxy, authorization, _tls(found)
-        )
+        return _usable(found, source)
+    except OutOfReach:
+        raise
     except Exception as error:  # noqa: BLE001
         # The client lets any error of a malformed file through. YAML's may quote a secret.
         is_plain = isinstance(error, config.ConfigException | OSError)
@@ -53,6 +53,23 @@ def load_credentials(settings: KubernetesSettings) -> Credentials:
         raise OutOfReach(
             f"no Kubernetes credentials in {source}: {cause}; see kubernetes.kubeconfig"
         ) from None
+
+
+def _usable(found: client.Configuration, source: str) -> Credentials:
+    bearer = found.auth_settings().get("BearerToken")
+    authorization = str(bearer["value"]).strip() if bearer else None
+    faults = {
+        "it gives no token and no certificate; if it names a credential plugin, that failed": not (
+            authorization or found.cert_file or found.host.startswith("http:")
+        ),
+        "its token has a line break, or a character that is not ASCII": authorization
+        and not (authorization.isascii() and authorization.isprintable()),
+        "its proxy-url must begin with http:// or https://": found.proxy
+        and not found.proxy.startswith(("http://", "https://")),
+    }
+    for fault in (text for text, applies in faults.items() if applies):
+        raise OutOfReach(f"no Kubernetes credentials in {source}: {fault}")
+    return Credentials(found.host, found.tls_server_name, found.proxy, authorization, _tls(found))
 
 
 def _tls(found: client.Configuration) -> ssl.SSLContext:

@@ -42,7 +42,10 @@ _CONTAINED = {
     "readOnlyRootFilesystem": True,
     "capabilities": {"drop": ["ALL"]},
 }
-_OVERSHOOT_BYTES = 2**30
+# The top of an emptyDir is root's, which tar, cp -a and git object to. So these are folders in one,
+# which an init container makes.
+_OWNED = {path: layout.WRITABLE[path] for path in (*paths.OUTPUT_ROOTS, places.HOME)}
+_MAKE_FOLDERS = "import os, sys; [os.makedirs(each, exist_ok=True) for each in sys.argv[1:]]"
 
 
 def pod_name(sandbox_id: str) -> str:
@@ -57,7 +60,7 @@ def helper_command(program: str, bundle_size: int) -> list[str]:
 def pod_spec(
     spec: SandboxSpec, options: PodOptions, settings: KubernetesSettings, instance_id: str
 ) -> dict[str, Any]:
-    uid = layout.uid_of(spec.sandbox_id, settings.first_sandbox_uid)
+    uid = layout.uid_of(spec.sandbox_id, settings.first_sandbox_uid, settings.sandbox_uid_count)
     accounts = layout.account_files(uid)
     own = {f"{OWN_PREFIX}{name}": text for name, text in accounts.items()}
     chosen = {
@@ -106,11 +109,12 @@ def pod_spec(
                 "seccompProfile": {"type": "RuntimeDefault"},
             },
             **{name: value for name, value in chosen.items() if value},
+            "initContainers": [common | _preparer(spec, options, settings)],
             "containers": [
                 common | _sandbox(spec, options, list(accounts)),
                 common | _helper(spec, options, settings),
             ],
-            "volumes": _volumes(spec, list(accounts)),
+            "volumes": _volumes(list(accounts)),
         },
     }
 
@@ -135,7 +139,7 @@ def _sandbox(spec: SandboxSpec, options: PodOptions, accounts: list[str]) -> dic
         # User code can write this file of the node's, so it lies where the watchdog counts it.
         "terminationMessagePath": f"{places.STATE}/termination-log",
         "volumeMounts": [
-            *({"name": name, "mountPath": path} for path, name in layout.WRITABLE.items()),
+            *(_mount(path, name) for path, name in layout.WRITABLE.items()),
             *(
                 {"name": name, "mountPath": path, "readOnly": True}
                 for path, name in layout.READ_ONLY.items()
@@ -149,27 +153,48 @@ def _sandbox(spec: SandboxSpec, options: PodOptions, accounts: list[str]) -> dic
 
 
 def _helper(spec: SandboxSpec, options: PodOptions, settings: KubernetesSettings) -> dict[str, Any]:
-    limits = {"cpu": _millicores(settings.helper_cpu), "memory": f"{settings.helper_memory:d}"}
-    requests = limits | {"cpu": _millicores(settings.helper_cpu * _cpu_share(spec, options))}
     outputs = {path: layout.WRITABLE[path] for path in paths.OUTPUT_ROOTS}
     mounts = {**outputs, **layout.READ_ONLY, places.HELPER: HELPER}
     return {
         "name": HELPER,
         "command": [*_PYTHON, "-c", _AWAIT_BUNDLE, "hold"],
-        "resources": {"limits": limits, "requests": requests},
-        "volumeMounts": [{"name": name, "mountPath": path} for path, name in mounts.items()],
+        "resources": _helper_resources(spec, options, settings),
+        "volumeMounts": [_mount(path, name) for path, name in mounts.items()],
     }
 
 
-def _volumes(spec: SandboxSpec, accounts: list[str]) -> list[dict[str, Any]]:
-    # Passing a sizeLimit evicts the Pod, outputs and all. So it is only a backstop, beyond the
-    # quota and the one further file of that size with which a fast writer can overshoot it.
-    backstop = {"sizeLimit": f"{2 * spec.resources.disk_bytes + _OVERSHOOT_BYTES:d}"}
+def _preparer(
+    spec: SandboxSpec, options: PodOptions, settings: KubernetesSettings
+) -> dict[str, Any]:
+    return {
+        "name": "prepare",
+        "command": [*_PYTHON, "-c", _MAKE_FOLDERS, *(f"/owned/{n}" for n in _OWNED.values())],
+        "resources": _helper_resources(spec, options, settings),
+        "volumeMounts": [{"name": "owned", "mountPath": "/owned"}],
+    }
+
+
+def _helper_resources(
+    spec: SandboxSpec, options: PodOptions, settings: KubernetesSettings
+) -> dict[str, Any]:
+    limits = {"cpu": _millicores(settings.helper_cpu), "memory": f"{settings.helper_memory:d}"}
+    requests = limits | {"cpu": _millicores(settings.helper_cpu * _cpu_share(spec, options))}
+    return {"limits": limits, "requests": requests}
+
+
+def _mount(path: str, name: str) -> dict[str, str]:
+    return {"mountPath": path} | (
+        {"name": "owned", "subPath": name} if path in _OWNED else {"name": name}
+    )
+
+
+def _volumes(accounts: list[str]) -> list[dict[str, Any]]:
+    """What user code can write has no sizeLimit: passing one, which fallocate does faster than any
+    watchdog can act, evicts the Pod with its outputs."""
     # In memory, a socket also works between the containers of a virtual machine.
     for_sockets = {"medium": "Memory", "sizeLimit": "4Mi"}
-    kinds = {
-        **dict.fromkeys(layout.WRITABLE.values(), backstop),
-        **{name: {} for name in layout.READ_ONLY.values()},
+    kinds: dict[str, dict[str, str]] = {
+        **{_mount(*each)["name"]: {} for each in (layout.WRITABLE | layout.READ_ONLY).items()},
         **dict.fromkeys((layout.READ_ONLY[places.CONTROL], HELPER), for_sockets),
     }
     files = [

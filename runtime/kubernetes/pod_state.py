@@ -28,9 +28,11 @@ class PodState:
         conditions = {each["type"]: each for each in status.get("conditions", [])}
         states = {each["name"]: each["state"] for each in status.get("containerStatuses", [])}
         sandbox, helper = states.get(SANDBOX, {}), states.get(HELPER, {})
+        preparing = [each["state"] for each in status.get("initContainerStatuses", [])]
+        unfinished = [s for s in preparing if s.get("terminated", {}).get("exitCode") != 0]
         stuck = [
             state.get("terminated") or state["waiting"]
-            for state in (sandbox, helper)
+            for state in (*unfinished, sandbox, helper)
             if "terminated" in state
             or state.get("waiting", {}).get("reason") not in _ORDINARY_WAITS
         ]

@@ -84,6 +84,9 @@ class KubernetesSettings(Settings):
     accept_unenforced_limits: frozenset[Limit] = frozenset()
     """Let the backend be used though a trial Pod cannot confirm these."""
     min_free_bytes: Size = size(512, MiB)
-    """With less free on its node's disk, a sandbox's commands are stopped."""
+    """With less free on its node's disk, a sandbox's commands are stopped. Set it above what the
+    kubelet evicts at, which is by default a tenth of the disk."""
     first_sandbox_uid: int = Field(default=0x7000_0000, ge=1000, lt=2**31 - 2**20)
-    """Each Pod runs as one of the 2^20 user ids from here on."""
+    """Each Pod runs as one of the user ids from here on."""
+    sandbox_uid_count: int = Field(default=2**20, ge=1, le=2**20)
+    """Pods with one id on one node share a process limit. A rootless cluster has 65,536 in all."""

@@ -48,6 +48,14 @@ def retry_delay(failures: int) -> timedelta:
     return timedelta(seconds=min(300, 10 * 2 ** min(failures - 1, 5)))
 
 
+def _ended_at_last_contact(row: EnvironmentRow) -> EnvironmentRow:
+    """For a sandbox that was out of reach when it was stopped, and has since proved to be gone."""
+    if not (row.last_seen_at and row.stopped_at and row.last_seen_at < row.stopped_at):
+        return row
+    ended = {"stop_reason": "lost", "stopped_at": row.billable_end(row.last_seen_at)}
+    return row.model_copy(update=ended)
+
+
 class Lifecycle:
     def __init__(self, services: Services, environment: Environment) -> None:
         self._services = services
@@ -196,6 +204,8 @@ class Lifecycle:
         row = environment.row
         if collection.files_are_gone and row.estimate_reason is None:
             row = row.model_copy(update={"estimate_reason": "resource_lost_during_stopping"})
+        if collection.files_are_gone and sandbox.backend.is_remote:
+            row = _ended_at_last_contact(row)
         outcome = (row, order, collection.manifest, loss)
         while True:
             try:

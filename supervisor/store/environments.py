@@ -177,7 +177,7 @@ def finish(
         "output_manifest_json": outputs,
         "artifacts_lost": loss is not None,
         "artifact_upload_error": loss,
-        "estimate_reason": row.estimate_reason,
+        **row.model_dump(include={"estimate_reason", "stop_reason", "stopped_at"}),
         "finished_at": now,
         "next_retry_at": None,
         "force_destroy_at": now if forced else None,

@@ -25,6 +25,9 @@ def test_it_runs_as_bash_c_would(sh):
     broken = sh("if then")
     assert (broken.exit_code, "syntax error" in broken.stderr) == (2, True)
     assert sh("--version").exit_code == 127
+    assert (
+        sh("[ -O . -a -O /__global__ -a -O ~ ] && mkdir /tmp/d && cp -a /tmp/d/. .").exit_code == 0
+    )
     assert sh("kill -TERM $$").exit_code == 143
     assert sh("yes | head -1").model_dump(include={"stdout", "stderr"}) == {
         "stdout": "y\n",

@@ -30,7 +30,13 @@ def test_the_runtime_declares_its_limits(client, declared_limits):
 
 @pytest.mark.limit("memory")
 def test_only_a_real_memory_kill_is_reported_as_one(sh):
-    hog = sh("python3 -c 'hog = b\"x\" * (300 << 20)'")
+    allocate = "python3 -c 'hog = b\"x\" * (300 << 20)'"
+    if sh("cat /sys/fs/cgroup/memory.oom.group").stdout == "1\n":
+        # As a kubelet on cgroup v2 has it by default: the whole container is killed.
+        with pytest.raises(errors.EnvironmentNotRunning, match="OOMKilled"):
+            sh(allocate)
+        return
+    hog = sh(allocate)
     assert (hog.exit_code, hog.oom_killed) == (137, True)
     assert not sh("exit 137").oom_killed
     assert not sh("kill -9 $$").oom_killed

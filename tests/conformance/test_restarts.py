@@ -25,7 +25,9 @@ def test_a_sandbox_and_its_keys_outlive_the_daemon(service, client, minio, how):
 
 
 def test_a_deadline_holds_while_the_daemon_is_down(service, client, minio):
-    env = service.create(max_runtime_seconds=2)
+    # The daemon must be killed before the deadline, and looking into a Pod takes seconds.
+    seconds = 10 if service.runtime == "kubernetes" else 2
+    env = service.create(max_runtime_seconds=seconds)
     with ThreadPoolExecutor() as pool:
         pool.submit(client.execute_command, env, "touch early; sleep 300; touch late")
         wait_for(lambda: service.has_file(env.environment_id, "/workspace/early"), "the command")
@@ -35,4 +37,4 @@ def test_a_deadline_holds_while_the_daemon_is_down(service, client, minio):
     finally:
         service.start()
     [record] = wait_for(lambda: service.usage_of(env), "the usage record")
-    assert (record.runtime_seconds, minio.contents(record)) == (2, {"/workspace/early": b""})
+    assert (record.runtime_seconds, minio.contents(record)) == (seconds, {"/workspace/early": b""})

@@ -4,6 +4,7 @@ import json
 import os
 import secrets
 import subprocess
+from functools import partial
 from urllib.parse import urlsplit
 
 import yaml
@@ -118,7 +119,12 @@ class PodDaemon(Daemon):
         self.api.cut()
 
     def children_of_agent(self, environment_id):
-        return self.inside(environment_id, "sandbox", "pgrep --parent 1 || :").split()
+        """The search itself may be killed along with them, and is then made again."""
+        search = partial(self.inside, environment_id, "sandbox", "pgrep --parent 1 || :")
+        try:
+            return search().split()
+        except AssertionError:
+            return search().split()
 
     def agent_memory(self, environment_id):
         status = self.inside(environment_id, "sandbox", "grep VmHWM /proc/1/status")

@@ -175,15 +175,20 @@ def test_a_command_rides_out_an_api_server_that_is_out_of_reach(service, how):
     assert not service.client.destroy_environment(env).usage.usage_estimated
 
 
-def test_a_restart_and_a_destroy_during_an_outage_lose_nothing(service, minio):
-    ended, adopted = service.create(), service.create()
+def test_a_restart_and_a_destroy_during_an_outage_lose_and_bill_nothing_more(service, minio):
+    ended, adopted, gone = service.create(), service.create(), service.create()
     for env in (ended, adopted):
         service.client.execute_command(env, "echo kept > f; sleep 300 &")
     service.api.refuse()
+    service.namespace.kubectl("delete", "pod", pod_name(gone.environment_id))
+    longest = service.client.get_environment_status(gone).runtime_seconds
     service.restart()
-    with pytest.raises(errors.ArtifactUploadFailed, match="workspace is kept"):
-        service.client.destroy_environment(ended)
+    for env in (ended, gone):
+        with pytest.raises(errors.ArtifactUploadFailed, match="workspace is kept"):
+            service.client.destroy_environment(env)
     service.api.restore()
+    lost = the_record(service, gone)
+    assert (lost.usage_estimated, lost.runtime_seconds < longest) == (True, True)
     record = the_record(service, ended)
     assert (minio.contents(record), record.usage_estimated) == ({"/workspace/f": b"kept\n"}, False)
     assert service.client.execute_command(adopted, "pkill -0 sleep").exit_code == 0

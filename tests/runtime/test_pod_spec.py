@@ -21,6 +21,7 @@ def mounts(container):
 def test_a_pod_has_nothing_but_what_contains_it():
     pod = build()["spec"]
     (sandbox, helper), volumes = pod.pop("containers"), pod.pop("volumes")
+    [preparer] = pod.pop("initContainers")
     uid = pod["securityContext"]["runAsUser"]
     assert pod == {
         "restartPolicy": "Never",
@@ -36,7 +37,7 @@ def test_a_pod_has_nothing_but_what_contains_it():
             "seccompProfile": {"type": "RuntimeDefault"},
         },
     }
-    for container in (sandbox, helper):
+    for container in (preparer, sandbox, helper):
         assert container["securityContext"] == {
             "allowPrivilegeEscalation": False,
             "privileged": False,
@@ -50,7 +51,7 @@ def test_a_pod_has_nothing_but_what_contains_it():
     writable = ["/workspace", "/__global__", "/tmp", "/home/sandbox", "/.exec/state"]
     assert [path for path, is_read_only in mounts(sandbox).items() if not is_read_only] == writable
     assert mounts(helper).keys() - mounts(sandbox).keys() == {"/.exec/helper"}
-    assert int(volumes[0]["emptyDir"]["sizeLimit"]) > 2 * SPEC.resources.disk_bytes
+    assert [each["name"] for each in volumes if each.get("emptyDir")] == ["control", "helper"]
 
 
 def test_a_class_adds_to_the_settings_for_every_pod():
