@@ -11,11 +11,15 @@ nox.options.default_venv_backend = "none"
 nox.options.sessions = ["lint", "types", "unit", "integration"]
 
 # These wait about as much as they work, so each list gets a process of its own.
-LANES = [["tests/conformance"], ["tests/system"], ["tests/gateway"], ["tests/chaos"]]
-CONFORMANCE = sorted(glob("tests/conformance/test_*.py"))
+LANES = [["tests/conformance"], ["tests/system"], ["tests/gateway", "tests/chaos"]]
+# About half of the time of the conformance suite, whose other files make the second lane.
+HALF = [
+    f"tests/conformance/test_{name}.py"
+    for name in ("artifacts", "containment", "limits", "restarts")
+]
 KUBERNETES_LANES = [
-    ["--kubernetes", *CONFORMANCE[0::2]],
-    ["--kubernetes", *CONFORMANCE[1::2]],
+    ["--kubernetes", *HALF],
+    ["--kubernetes", "tests/conformance", *(f"--ignore={each}" for each in HALF)],
     ["tests/kubernetes/test_pods.py"],
     ["tests/kubernetes", "--ignore=tests/kubernetes/test_pods.py"],
 ]
