@@ -1,3 +1,13 @@
-from daemon.cli import app
+import gc
 
-app(prog_name="exec-service")
+
+def main() -> None:
+    # By default the collector looks every 700 objects, which is a quarter of the time to start.
+    gc.set_threshold(50_000)
+    from daemon.cli import app
+
+    app(prog_name="exec-service")
+
+
+if __name__ == "__main__":
+    main()

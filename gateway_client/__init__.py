@@ -3,15 +3,35 @@
 It imports nothing else of the project, and works under asyncio, under Trio and in blocking code.
 """
 
-from gateway_client.client.blocking import SyncComputeClient
-from gateway_client.client.compute import ComputeClient
+from importlib import import_module
+from typing import TYPE_CHECKING
+
 from gateway_client.client.handles import Environment, EnvironmentRef, Job
 from gateway_client.contract import errors
 from gateway_client.contract.admin import routes
 from gateway_client.contract.environments import Artifact, InputObject, State
 from gateway_client.contract.errors import ComputeUnavailable, ExecServiceError
-from gateway_client.objects.directory import DirectoryObjects
-from gateway_client.objects.s3 import S3Objects
+
+# The service imports the contract, and should not wait for an HTTP client to load.
+_LOADED_ON_USE = {
+    "ComputeClient": "client.compute",
+    "SyncComputeClient": "client.blocking",
+    "DirectoryObjects": "objects.directory",
+    "S3Objects": "objects.s3",
+}
+
+if TYPE_CHECKING:
+    from gateway_client.client.blocking import SyncComputeClient
+    from gateway_client.client.compute import ComputeClient
+    from gateway_client.objects.directory import DirectoryObjects
+    from gateway_client.objects.s3 import S3Objects
+else:
+
+    def __getattr__(name: str) -> type:
+        if name not in _LOADED_ON_USE:
+            raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+        return getattr(import_module(f"{__name__}.{_LOADED_ON_USE[name]}"), name)
+
 
 __all__ = [
     "Artifact",

@@ -6,6 +6,8 @@ CACHE=${XDG_CACHE_HOME:-$HOME/.cache}/exec-service
 VENV=$ROOT/.venv
 PATH=$VENV/bin:$PATH:$CACHE/minio/bin:/usr/sbin:/sbin
 export AWS_EC2_METADATA_DISABLED=true
+# uv compiles nothing ahead, so Python must keep what it compiles.
+unset PYTHONDONTWRITEBYTECODE
 
 PODMAN=(podman --runtime runc)
 [ -d /run/systemd/system ] || PODMAN+=(--cgroup-manager cgroupfs)
@@ -75,7 +77,7 @@ venv_stamp() {
 # make_venv PIP_ARGUMENT...: the project, editable, plus these, at the locked versions.
 # shellcheck disable=SC2120
 make_venv() {
-  local python stamp
+  local python stamp index
   stamp=$(venv_stamp "$@")
   # The whole lock holds whatever any script asks for.
   [ ! -e "$stamp" ] && [ ! -e "$(venv_stamp --requirement "$ROOT/requirements-dev.lock")" ] || return 0
@@ -85,8 +87,12 @@ make_venv() {
     "$python" -m venv "$VENV"
   fi
   say "Installing Python packages into $VENV"
-  "$VENV/bin/pip" install --quiet --quiet --disable-pip-version-check \
-    --constraint "$ROOT/requirements-dev.lock" --editable "$ROOT" "$@"
+  local locked=(--quiet --constraint "$ROOT/requirements-dev.lock")
+  # uv takes seconds where pip takes minutes.
+  [ -x "$VENV/bin/uv" ] || "$VENV/bin/pip" install --disable-pip-version-check "${locked[@]}" uv
+  index=${PIP_INDEX_URL:-$("$VENV/bin/pip" config get global.index-url 2>/dev/null || true)}
+  "$VENV/bin/uv" pip install --python "$VENV" --link-mode copy "${locked[@]}" \
+    ${index:+--default-index "$index"} --editable "$ROOT" "$@"
   touch "$stamp"
 }
 

@@ -1,3 +1,4 @@
+import gc
 import os
 
 import pytest
@@ -8,6 +9,7 @@ from tests.harness.installs import Installs
 from tests.harness.minio import Minio
 
 os.environ["AWS_EC2_METADATA_DISABLED"] = "true"
+gc.set_threshold(50_000)
 
 settings.register_profile(
     "seeded", derandomize=True, deadline=None, database=None, max_examples=200

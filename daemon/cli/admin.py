@@ -10,8 +10,7 @@ from typing import Annotated, Any, get_args, get_origin
 import typer
 from pydantic.fields import FieldInfo
 
-from gateway_client import ExecServiceError, SyncComputeClient, routes
-from gateway_client.client.environ import required, tls_from
+from gateway_client import ExecServiceError, routes
 from gateway_client.contract.admin.routes import Route
 
 app = typer.Typer(
@@ -31,6 +30,8 @@ def _command(route: Route[Any, Any]) -> Callable[..., None]:
         from daemon.cli.dev_config import client_environ
         from daemon.cli.tables import print_answer
         from daemon.config import ConfigError
+        from gateway_client import SyncComputeClient
+        from gateway_client.client.environ import required, tls_from
 
         try:
             environ = client_environ(env_file)

@@ -5,7 +5,7 @@ import os
 import signal
 from pathlib import Path
 
-from daemon.cli import app
+from daemon.__main__ import main
 from runtime.local.backend import LocalBackend
 from runtime.local.podman import PodmanEngine
 from runtime.sandbox import Sandbox
@@ -69,4 +69,4 @@ def _arm(step, owner, name, when, applies):
 if __name__ == "__main__":
     for step, place in STEPS.items():
         _arm(step, *place)
-    app()
+    main()

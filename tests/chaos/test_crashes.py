@@ -148,7 +148,7 @@ def test_crashes_lose_no_result_and_bill_once(tmp_path, kills, seed):
 
             wait_for(only_a_spare_is_left, "containers and folders to go", 60)
             wait_for(lambda: descriptors(service.process.pid) <= at_rest, "descriptors to close")
-            assert "Traceback" not in service.log_text()
+            service.assert_no_traceback()
 
     print(
         f"\nseed {seed}: {dict(chaos.done)}; {len(jobs)} jobs, {len(others)} failed starts,",

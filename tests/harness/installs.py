@@ -67,7 +67,7 @@ class Installs:
         """Return the new virtual environment's `bin`."""
         venv = self.folder / name
         run("uv", "venv", "--quiet", "--python=/usr/bin/python3", venv)
-        options = ["--compile-bytecode", "--constraint", LOCK] if locked else []
+        options = ["--constraint", LOCK] if locked else []
         run(
             *("uv", "pip", "install", "--quiet", "--link-mode=copy", "--python", venv),
             *(*options, *requirements),
@@ -85,6 +85,8 @@ class Installs:
 
     @cached_property
     def unprivileged(self):
+        # That user cannot write bytecode there, and would compile all of it at every start.
+        run(self.from_wheel / "python", "-Ic", "import daemon.cli.serve, supervisor.objects.s3")
         account = Account(self.from_wheel / "exec-service", UNPRIVILEGED)
         # Old versions of Podman would pick vfs, which copies the image for every container.
         storage = '[storage]\\ndriver = "overlay"\\n'

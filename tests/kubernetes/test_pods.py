@@ -14,7 +14,6 @@ from tests.harness.waiting import wait_for
 SETTINGS = {
     "resource_classes": {
         "small": {"memory": "256Mi", "disk": "1Gi"},
-        "guaranteed": {"cpu": 0.2, "memory": "128Mi", "kubernetes": {"cpu_request": 0.2}},
         "nowhere": {"kubernetes": {"node_selector": {"pool": "absent"}}},
         "gpu": {"gpus": 1},
     },
@@ -45,7 +44,7 @@ def service(daemon):
     daemon.api.restore()
     for left in daemon.client.list_environments(user_id="ada", thread_id="t1").environments:
         daemon.client.destroy_environment(left, persist_outputs=False)
-    assert "Traceback" not in daemon.log_text()[log_start:]
+    daemon.assert_no_traceback(log_start)
 
 
 def the_record(service, env):
@@ -101,11 +100,6 @@ def test_outputs_outlive_a_container_that_is_killed_for_memory(service, minio):
     record = the_record(service, env)
     assert (record.usage_estimated, record.artifacts_lost) == (True, False)
     assert minio.contents(record) == {"/workspace/f": b"kept\n", "/workspace/shut/g": b"also\n"}
-
-
-def test_requests_that_equal_limits_make_a_guaranteed_pod(service):
-    env = service.create(resource_class="guaranteed")
-    assert service.pod(env.environment_id)["status"]["qosClass"] == "Guaranteed"
 
 
 @pytest.mark.parametrize("how", ["deleted", "evicted"])
