@@ -9,9 +9,10 @@ from collections.abc import Iterator
 from pathlib import Path
 
 from benchmarks.creation import SETTINGS, creation_latency
+from benchmarks.egress import OPEN_RANGES, proxy_speed
 from benchmarks.exec_call import pod_command_latency
 from benchmarks.gateway import gateway_growth, store_artifacts
-from benchmarks.latency import command_latency
+from benchmarks.latency import command_latency, other_ways_to_run
 from benchmarks.memory import GIB, round_trip_growth
 from benchmarks.timing import meets
 from tests.harness.cluster import Namespace, PodDaemon
@@ -21,8 +22,10 @@ from tests.harness.postgres import Postgres
 
 
 def podman(minio: Minio) -> Iterator[bool]:
-    with Daemon("podman", minio.settings() | SETTINGS) as service:
+    with Daemon("podman", minio.settings() | SETTINGS | OPEN_RANGES) as service:
         yield asyncio.run(command_latency(service))
+        yield asyncio.run(other_ways_to_run(service))
+        yield asyncio.run(proxy_speed(service))
         yield asyncio.run(creation_latency(service))
     print("\nGrowth of the daemon's peak memory, MB")
     for direction, growth in round_trip_growth(minio, "podman", GIB).items():

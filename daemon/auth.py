@@ -1,4 +1,4 @@
-"""Checks the signature of a tool call, and the admin token."""
+"""Checks the signature of a tool call, the admin token, and MCP tokens."""
 
 import hmac
 from collections.abc import AsyncIterator
@@ -9,7 +9,7 @@ from typing import Annotated, Any
 
 from pydantic import AfterValidator, Field, SecretStr, ValidationError
 
-from gateway_client.contract import signing
+from gateway_client.contract import signing, tokens
 from gateway_client.contract.auth import ADMIN_TOKEN_HEADER, AuthContext
 from gateway_client.contract.errors import AuthenticationFailed, InvalidRequest
 from gateway_client.contract.fields import describe
@@ -78,6 +78,12 @@ class Authenticator:
             if not is_new:
                 raise AuthenticationFailed("auth_context.nonce: was already used")
             yield auth
+
+    def verify_bearer(self, header: bytes) -> tokens.Grant:
+        scheme, _, token = header.partition(b" ")
+        offered = token.strip() if scheme.lower() == b"bearer" else b""
+        secret = self._settings.hmac_secret.get_secret_value()
+        return tokens.verify(secret, offered, self._clock().timestamp())
 
     def verify_admin(self, token: bytes) -> None:
         if not hmac.compare_digest(token, self._settings.admin_token.get_secret_value().encode()):

@@ -30,7 +30,7 @@ _SECRET_PATTERNS = re.compile(
     rf"|(?i:(--?[\w-]{{0,40}}{_SENSITIVE}\s+|\bbearer\s+|\s(?:-u|--user)\s+){_VALUE})"
     rf"|(\b[A-Z_][A-Z0-9_]{{0,80}}=){_VALUE}"
     r"|(://)[^\s/@]+(?=@)"
-    r"|()\b(?:sk-|gh[pousr]_|xox[abp]-|AKIA|ASIA|eyJ|hf_)[\w.-]{8,}"
+    r"|()\b(?:sk-|gh[pousr]_|xox[abp]-|AKIA|ASIA|eyJ|hf_|mcp1\.)[\w.-]{8,}"
 )
 
 Event = MutableMapping[str, Any]

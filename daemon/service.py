@@ -1,5 +1,6 @@
 """Builds the daemon from its config, and lists the children of the supervision tree."""
 
+import resource
 import signal
 from collections.abc import AsyncIterator, Callable
 from contextlib import AsyncExitStack, asynccontextmanager
@@ -13,6 +14,7 @@ from daemon.auth import Authenticator
 from daemon.config import Config, ConfigError
 from daemon.http.admin.app import admin_app
 from daemon.http.edge import Edge
+from daemon.http.mcp import McpRoute
 from daemon.http.server import bind, serve_http, url_of
 from daemon.http.streams import StreamRoutes
 from daemon.http.tls import server_context
@@ -22,7 +24,7 @@ from daemon.sites import open_sites
 from gateway_client.contract.errors import ExecServiceError
 from supervisor.clock import wall_clock
 from supervisor.control_plane import ControlPlane
-from supervisor.environments.lifecycle import Services
+from supervisor.environments.services import Services
 from supervisor.objects.directory import DirectoryStore
 from supervisor.objects.metered import MeteredStore
 from supervisor.objects.settings import ObjectStorageSettings
@@ -43,6 +45,9 @@ async def run_service(config: Config, *, is_dev: bool, on_ready: Callable[[str],
     secrets = (config.auth.hmac_secret, config.auth.admin_token, config.object_storage.secret_key)
     configure_logs(config.logging, [each.get_secret_value() for each in secrets if each])
     prometheus_client.disable_created_metrics()  # type: ignore[no-untyped-call]
+    # Each of a sandbox's connections takes two descriptors, and shells often allow only 1,024.
+    soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
+    resource.setrlimit(resource.RLIMIT_NOFILE, (max(soft, min(hard, 2**16)), hard))
     stop = trio.Event()
     with trio.open_signal_receiver(signal.SIGTERM, signal.SIGINT) as signals:
 
@@ -76,9 +81,11 @@ async def _assemble(
     plane = ControlPlane(services, config.rules, supervisor)
     await plane.recover()
     authenticator = Authenticator(config.auth, database, wall_clock)
+    tools = ToolRoutes(authenticator, plane)
     edge = Edge(
-        ToolRoutes(authenticator, plane),
+        tools,
         StreamRoutes(authenticator, plane),
+        McpRoute(authenticator, tools, plane),
         admin_app(authenticator, plane, Backups(database, config.storage, wall_clock)),
         max_tool_body_bytes=config.limits.max_body_bytes,
     )

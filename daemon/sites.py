@@ -11,6 +11,8 @@ import trio
 from daemon.config import Config, ConfigError
 from gateway_client.contract.errors import BackendUnavailable, CapacityExhausted, ComputeUnavailable
 from runtime.backend import Backend, Limit, OutOfReach
+from runtime.egress.policy import Egress
+from runtime.kubernetes.network_trial import is_network_policy_enforced
 from runtime.local.backend import LocalBackend
 from runtime.local.bubblewrap import BubblewrapEngine
 from runtime.local.podman import PodmanEngine
@@ -103,8 +105,6 @@ def unenforced_limits(config: Config, backend: Backend, enforced: frozenset[Limi
 
 def _local_site(config: Config, backend: Backend, is_dev: bool) -> Site:
     local = config.local
-    if local.default_egress_policy == "allow":
-        log.warning("local.default_egress_policy: sandboxes have no network", operation="startup")
     return Site(
         backend,
         partial(_try_limits, config, backend, is_dev),
@@ -112,6 +112,7 @@ def _local_site(config: Config, backend: Backend, is_dev: bool) -> Site:
         gpus=local.gpus,
         priority=local.priority,
         cost_per_cpu_hour=local.cost_per_cpu_hour,
+        egress=local.egress,
     )
 
 
@@ -122,7 +123,7 @@ def _kubernetes_site(
     keep: Callable[[str, Callable[[], Awaitable[None]]], None],
 ) -> Site:
     settings, backend = config.kubernetes, kubernetes_backend(config, instance_id)
-    trial = PatientTrial(partial(_try_limits, config, backend, is_dev))
+    trial = PatientTrial(partial(_try_cluster, config, backend, is_dev))
     keep("pod_watch", backend.pods.watch)
     keep("pod_trial", trial.run)
     return Site(
@@ -133,6 +134,8 @@ def _kubernetes_site(
         gpus=tuple(f"cluster-gpu-{number}" for number in range(settings.max_gpus)),
         priority=settings.priority,
         cost_per_cpu_hour=settings.cost_per_cpu_hour,
+        egress=Egress(settings.egress_policy),
+        narrows_egress=False,
     )
 
 
@@ -142,6 +145,17 @@ async def _try_limits(config: Config, backend: Backend, is_dev: bool) -> frozens
         if not is_dev:
             raise _LimitsNotHeld(complaint)
         log.warning(complaint, operation="startup")
+    return enforced
+
+
+async def _try_cluster(config: Config, backend: Backend, is_dev: bool) -> frozenset[Limit]:
+    enforced = await _try_limits(config, backend, is_dev)
+    policy, image = config.kubernetes.egress_policy, config.images_for(backend.backend_type)[0]
+    if policy != "direct" and not await is_network_policy_enforced(backend, image):
+        raise _LimitsNotHeld(
+            f"kubernetes.egress_policy: is {policy}, but the cluster does not enforce"
+            " NetworkPolicy. Install a network plugin that does, or set it to direct"
+        )
     return enforced
 
 

@@ -9,6 +9,7 @@ from typing import Protocol
 import trio
 
 from gateway_client.contract.errors import BackendUnavailable
+from runtime.egress.policy import Egress
 from runtime.faults import FaultLog
 
 
@@ -36,10 +37,19 @@ class SandboxSpec:
     """Devices that no other sandbox has meanwhile."""
     resource_class: str | None = None
     """None for a trial."""
+    has_network: bool = False
+    """It gets the runtime's own network, and no proxy. A Pod always does."""
 
 
 WritePart = Callable[[str, int, bytes, bool], Awaitable[None]]
 """Takes a file's path in the sandbox, an offset, the bytes there, and whether it is a program."""
+
+
+@dataclass(frozen=True)
+class ReadOnlyWriter:
+    write: WritePart
+    settle: Callable[[str, str | None], Awaitable[None]]
+    """Renames a draft to a path on the same mount, or without one deletes it."""
 
 
 class OutOfReach(BackendUnavailable):
@@ -85,7 +95,10 @@ class Backend(Protocol):
     async def attach(self, sandbox_id: str) -> trio.abc.Stream:
         """Wait for a stream to the agent and nobody else, or raise SandboxGone."""
 
-    def writing_read_only(self, sandbox_id: str) -> AbstractAsyncContextManager[WritePart]:
+    async def serve_egress(self, sandbox_id: str, egress: Callable[[], Egress]) -> None:
+        """Follows each `attach`. If the daemon carries the traffic, it runs until cancelled."""
+
+    def writing_read_only(self, sandbox_id: str) -> AbstractAsyncContextManager[ReadOnlyWriter]:
         """For files in the sandbox's read-only mounts."""
 
     async def kill(self, sandbox_id: str) -> None:

@@ -1,18 +1,26 @@
 """Packs the agent into one file that a backend mounts into a sandbox."""
 
+import hashlib
 import io
+import marshal
 import zipfile
 from functools import cache
 from importlib.resources import files
+from importlib.util import MAGIC_NUMBER
 
 from runtime.agent import places
 
 # -I and -S keep everything that user code can write off the agent's import path.
 AGENT_COMMAND = ("python3", "-I", "-S", "-X", "utf8", places.BUNDLE)
 
+
+def local_agent_command(has_network: bool) -> tuple[str, ...]:
+    return (*AGENT_COMMAND, "direct" if has_network else "proxy")
+
+
 AGENT_VARIABLES = {"HOME": places.HOME, "USER": "sandbox", "LOGNAME": "sandbox", "LANG": "C.UTF-8"}
 
-# Without an argument it is the local agent. The others are a Pod's programs.
+# The argument names a program of a Pod's second container, or else the agent's network.
 _MAIN = b"""import sys
 program = sys.argv[-1]
 if program in ("hold", "relay", "end"):
@@ -23,13 +31,34 @@ elif program == "volumes":
     volumes.main()
 else:
     from runtime.agent import main
-    main.main(is_in_pod=program == "pod")
+    main.main(program)
 """
+
+
+# The header of a .pyc that is never compared with its source.
+_BYTECODE_HEADER = MAGIC_NUMBER + (1).to_bytes(4, "little") + bytes(8)
 
 
 @cache
 def agent_bundle() -> bytes:
-    """The same sources give the same bytes, by which an outdated spare is known."""
+    """An image with the daemon's own version of Python runs the bytecode, any other the source."""
+    archive = io.BytesIO()
+    with zipfile.ZipFile(archive, "w") as bundle:
+        for name, source in _sources().items():
+            code = compile(source, f"{places.BUNDLE}/{name}", "exec", dont_inherit=True)
+            bundle.writestr(name, source)
+            bundle.writestr(f"{name}c", _BYTECODE_HEADER + marshal.dumps(code))
+    return archive.getvalue()
+
+
+@cache
+def agent_version() -> str:
+    """By which an outdated spare is known."""
+    return hashlib.sha256(repr(sorted(_sources().items())).encode()).hexdigest()
+
+
+@cache
+def _sources() -> dict[str, bytes]:
     members = {"__main__.py": _MAIN}
     for package in ("runtime", "gateway_client", "gateway_client/contract"):
         members[f"{package}/__init__.py"] = b""
@@ -39,8 +68,4 @@ def agent_bundle() -> bytes:
     for source in files("runtime.agent").iterdir():
         if source.name.endswith(".py"):
             members[f"runtime/agent/{source.name}"] = source.read_bytes()
-    archive = io.BytesIO()
-    with zipfile.ZipFile(archive, "w") as bundle:
-        for name, content in sorted(members.items()):
-            bundle.writestr(zipfile.ZipInfo(name), content)
-    return archive.getvalue()
+    return members

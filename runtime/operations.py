@@ -5,7 +5,7 @@ from typing import Annotated, Generic, Literal, TypeVar
 
 from pydantic import BaseModel, Field
 
-from gateway_client.contract import files
+from gateway_client.contract import files, sessions
 from gateway_client.contract.fields import Count, OutputPath, Sha256
 
 AnswerT = TypeVar("AnswerT", bound=BaseModel)
@@ -26,21 +26,63 @@ class Refusal(BaseModel):
     error: str = Field(max_length=20_000)
 
 
-class Configured(BaseModel):
+class Busyness(BaseModel):
+    background_count: Count = 0
+
+
+class Configured(Busyness):
     commands_started: Annotated[int, Field(ge=0, lt=2**31)]
+    is_halted: bool = False
 
 
-class CommandResult(BaseModel):
-    """The frame's raw part holds stdout, then stderr."""
+class Replayable(BaseModel):
+    replayed: bool = False
 
+
+class Outcome(BaseModel):
     exit_code: Annotated[int, Field(ge=0, le=255)]
-    ending: Literal["timeout", "stopped", "disk_full"] | None
-    stdout_size: Count
-    truncated: bool
+    ending: Literal["timeout", "cancelled", "stopped", "disk_full"] | None
     memory_ran_out: bool
     cleared_background: bool
-    disk_full: bool
-    replayed: bool = False
+    disk_full: bool = False
+
+
+class CommandResult(Outcome, Replayable):
+    """The frame's raw part holds stdout, then stderr."""
+
+    stdout_size: Count
+    truncated: bool
+
+
+class SessionResult(CommandResult):
+    """After stderr comes an interpreter's report."""
+
+    stderr_size: Count
+    is_new: bool
+    had_ended: bool
+    """Its process had ended since the last call."""
+    kept: sessions.Kept
+    cwd: str = Field(default="", max_length=20_000)
+
+
+class BackgroundStatus(BaseModel):
+    command_id: str = Field(pattern=r"^cmd_[0-9a-f]{16}$")
+    command: str = Field(max_length=1000)
+    seconds: Annotated[float, Field(ge=0, allow_inf_nan=False)]
+    output_end: Count
+    outcome: Outcome | None
+
+
+class BackgroundList(BaseModel):
+    commands: list[BackgroundStatus] = Field(max_length=1000)
+
+
+class OutputPage(Replayable):
+    """The frame's raw part holds the pieces, one after another."""
+
+    status: BackgroundStatus
+    start: Count
+    pieces: list[tuple[Literal["stdout", "stderr"], Count]] = Field(max_length=2000)
 
 
 class Lines(BaseModel):
@@ -57,6 +99,8 @@ class ScanEntry(BaseModel):
     size: Count = 0
     source: str = ""
     """How to name the file when asking for its bytes."""
+    stamp: str = Field(default="", max_length=100)
+    """It changes when the file does. Empty where that cannot be relied on."""
 
 
 class ScanPage(BaseModel):
@@ -89,6 +133,15 @@ INSPECT = Operation("inspect", Freshness)
 MEASURE = Operation("measure", Measurement)
 HALT = Operation("halt", Done)
 RUN = Operation("run", CommandResult)
+START = Operation("start", OutputPage)
+LIST_COMMANDS = Operation("list_commands", BackgroundList)
+READ_OUTPUT = Operation("read_output", OutputPage)
+SEND_INPUT = Operation("send_input", BackgroundStatus)
+WAIT = Operation("wait", BackgroundStatus)
+CANCEL = Operation("cancel", BackgroundStatus)
+AWAIT_QUIET = Operation("await_quiet", Busyness)
+RUN_IN_SESSION = Operation("run_in_session", SessionResult)
+CLOSE_SESSION = Operation("close_session", sessions.CloseSessionResponse)
 READ_LINES = Operation("read_lines", Lines)
 READ_BYTES = Operation("read_bytes", Done)
 WRITE = Operation("write", Done)
@@ -105,6 +158,8 @@ DESCRIBE = Operation("describe", FileFacts)
 READ_PART = Operation("read_part", Done)
 WRITE_INPUT = Operation("write_input", Done)
 LINK_INPUT = Operation("link_input", Done)
+FINISH_INPUT = Operation("finish_input", Done)
+SETTLE_INPUT = Operation("settle_input", Done)
 SCAN = Operation("scan", ScanPage)
 READ_CHUNK = Operation("read_chunk", Done)
 HASH_FILE = Operation("hash_file", Digest)

@@ -21,6 +21,7 @@ from gateway_client.contract.errors import BackendUnavailable, SandboxRestarted
 from runtime import operations
 from runtime.backend import Backend, OutOfReach, SandboxGone, SandboxSpec, WorkspaceLost
 from runtime.channel import Channel, ChannelClosed, exchange
+from runtime.egress.policy import Egress
 from runtime.operations import AnswerT, Operation
 
 ANSWER_SECONDS = 60
@@ -57,6 +58,7 @@ class Sandbox:
         self.backend = backend
         self.spec = spec
         self.variables = dict(variables)
+        self.egress = Egress()
         self._nursery = nursery
         self._is_halted = self._owes_kill = False
         self._outage: OutOfReach | None = None
@@ -70,7 +72,7 @@ class Sandbox:
         self.loss: str | None = None
         """Why its agent is gone for good, once that is known."""
         self.restart_count = 0
-        self.commands_started = 0
+        self.commands_started = self.background_count = 0
         """As the agent said when last attached."""
 
     @property
@@ -79,6 +81,10 @@ class Sandbox:
         if self._contact_ended is None:
             return None
         return max(trio.current_time() - self._contact_ended, 0)
+
+    @property
+    def is_halted(self) -> bool:
+        return self._is_halted
 
     async def start(self) -> None:
         self.resource_ref = await self.backend.start(self.spec)
@@ -110,8 +116,15 @@ class Sandbox:
             channel.close()
         raise SandboxGone(f"the agent did not answer within {_ATTACH_SECONDS} s")
 
-    async def reconfigure(self) -> None:
-        await self.ask(operations.CONFIGURE, self._configuration())
+    async def reconfigure(self) -> bool:
+        """Return whether user code may still run."""
+        answer, _ = await self.ask(operations.CONFIGURE, self._configuration())
+        return not answer.is_halted
+
+    def move_deadline(self, deadline: float) -> None:
+        """The agent hears of it with the next `reconfigure` or `attach`."""
+        if not self._is_halted:
+            self.deadline = deadline
 
     async def keep_connected(self) -> None:
         """Mend the channel as soon as it breaks. Ends only by raising SandboxLost."""
@@ -204,7 +217,11 @@ class Sandbox:
 
     async def _listen(self, channel: Channel) -> None:
         try:
-            await channel.run()
+            async with trio.open_nursery() as nursery:
+                serve = self.backend.serve_egress
+                nursery.start_soon(serve, self.spec.sandbox_id, lambda: self.egress)
+                await channel.run()
+                nursery.cancel_scope.cancel()
         finally:
             if self._channel in (channel, None) and self._contact_ended == math.inf:
                 self._contact_ended = trio.current_time()
@@ -260,6 +277,7 @@ class Sandbox:
     async def _configure(self, channel: Channel) -> None:
         answer, _ = await exchange(channel, operations.CONFIGURE, self._configuration())
         self.commands_started = answer.commands_started
+        self.background_count = answer.background_count
 
     def _configuration(self) -> dict[str, object]:
         seconds_left = self.deadline - trio.current_time()

@@ -5,9 +5,9 @@ from dataclasses import dataclass
 from supervisor.environments.admission import Admission
 from supervisor.environments.applications import Policy
 from supervisor.environments.cleanup import Cleaner, CleanupSettings
-from supervisor.environments.lifecycle import Services
 from supervisor.environments.manager import ResourceManager
 from supervisor.environments.registry import Registry
+from supervisor.environments.services import Services
 from supervisor.environments.settings import Catalogue
 from supervisor.placement.pool import configured_pools
 from supervisor.placement.settings import Strategy, WarmPoolSettings

@@ -4,7 +4,7 @@ import trio
 
 from gateway_client.contract.admin.probes import ObjectStorageCheck, Readiness, ReadinessChecks
 from gateway_client.contract.errors import ComputeUnavailable, ObjectStorageUnavailable
-from supervisor.environments.lifecycle import Services
+from supervisor.environments.services import Services
 from supervisor.objects.store import probe
 from supervisor.placement.fleet import Site
 from supervisor.placement.warm_pools import WarmPools

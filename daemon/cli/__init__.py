@@ -1,12 +1,14 @@
 """The `exec-service` command. Each command imports its work late, so that the others start fast."""
 
+import secrets
 from pathlib import Path
-from typing import Annotated, Literal
+from typing import Annotated, Any, Literal
 
 import typer
 
 from daemon.cli import admin
 from daemon.cli.admin import EnvFile
+from gateway_client.contract.egress import EgressPolicy
 
 app = typer.Typer(
     help="Runs AI agents' code in sandboxes.",
@@ -31,6 +33,36 @@ User = Annotated[str, typer.Option(help="The user to whom the usage is recorded.
 AllowPartial = Annotated[
     bool, typer.Option("--allow-partial", help="Give up outputs that are past a limit.")
 ]
+ResourceClass = Annotated[str, typer.Option(help="The size of the sandbox.")]
+ImageName = Annotated[str | None, typer.Option(help="The name of an allowed image.")]
+Egress = Annotated[EgressPolicy | None, typer.Option(help="Narrow what the sandbox may reach.")]
+AllowedHosts = Annotated[
+    list[str] | None,
+    typer.Option("--allow-host", metavar="HOST", help="Let the sandbox reach only these."),
+]
+SyncInterval = Annotated[
+    int | None, typer.Option(min=1, help="Store changed outputs every so many seconds.")
+]
+MaxRuntime = Annotated[int | None, typer.Option(min=1, help="Seconds that a sandbox may run.")]
+Plan = Annotated[str | None, typer.Option(help="For a resource class that needs a plan.")]
+
+
+def _terms(
+    resource_class: str,
+    image: str | None,
+    egress: EgressPolicy | None,
+    allowed_hosts: list[str] | None,
+    sync_interval: int | None,
+    plan: str | None,
+) -> dict[str, Any]:
+    return {
+        "resource_class": resource_class,
+        "image_ref": image,
+        "egress_policy": egress,
+        "egress_allowlist": allowed_hosts or None,
+        "sync_interval_seconds": sync_interval,
+        "budget_snapshot": {"plan": plan} if plan else None,
+    }
 
 
 @app.command()
@@ -68,8 +100,12 @@ def run(
     ] = None,
     output: Output = Path("outputs"),
     timeout: Annotated[int, typer.Option(min=1, help="Seconds that the command may take.")] = 3600,
-    resource_class: Annotated[str, typer.Option(help="The size of the sandbox.")] = "small",
-    image: Annotated[str | None, typer.Option(help="The name of an allowed image.")] = None,
+    resource_class: ResourceClass = "small",
+    image: ImageName = None,
+    egress: Egress = None,
+    allowed_hosts: AllowedHosts = None,
+    sync_interval: SyncInterval = None,
+    plan: Plan = None,
     stdin: Annotated[
         bool, typer.Option("--stdin", help="Pass standard input, as UTF-8, to the command.")
     ] = False,
@@ -80,9 +116,8 @@ def run(
     """Run one job on the service that EXECUTION_SERVICE_URL names, and exit with its status."""
     from daemon.cli.job import JobOrder, run_job
 
-    order = JobOrder(
-        command, inputs or [], output, timeout, resource_class, image, user, allow_partial, stdin
-    )
+    terms = _terms(resource_class, image, egress, allowed_hosts, sync_interval, plan)
+    order = JobOrder(command, inputs or [], output, timeout, terms, user, allow_partial, stdin)
     raise typer.Exit(run_job(order, env_file))
 
 
@@ -104,6 +139,55 @@ def collect(
 
     environment = EnvironmentRef(environment_id, user, "collect")
     raise typer.Exit(collect_job(environment, output, paths or [], allow_partial, env_file))
+
+
+@app.command()
+def token(
+    user: Annotated[str, typer.Option(help="The user whose token it is.")],
+    thread: Annotated[str, typer.Option(help="Each thread has a sandbox of its own.")] = "mcp",
+    ttl: Annotated[int, typer.Option(min=1, help="Seconds until it expires.")] = 3600,
+    max_runtime: MaxRuntime = None,
+    artifact_prefix: Annotated[str | None, typer.Option(help="Where results are stored.")] = None,
+    resource_class: ResourceClass = "small",
+    image: ImageName = None,
+    egress: Egress = None,
+    allowed_hosts: AllowedHosts = None,
+    sync_interval: SyncInterval = None,
+    plan: Plan = None,
+    env_file: EnvFile = None,
+) -> None:
+    """Print a bearer token for /mcp, signed with EXECUTION_HMAC_SECRET."""
+    from daemon.cli.mcp import print_token
+
+    terms = _terms(resource_class, image, egress, allowed_hosts, sync_interval, plan)
+    terms |= {"user_id": user, "thread_id": thread, "artifact_prefix": artifact_prefix}
+    print_token(ttl, terms | {"max_runtime_seconds": max_runtime}, env_file)
+
+
+@app.command()
+def mcp(
+    user: User = "local",
+    output: Annotated[
+        Path | None, typer.Option(metavar="DIR", help="Save the results here at the end.")
+    ] = None,
+    max_runtime: MaxRuntime = None,
+    resource_class: ResourceClass = "small",
+    image: ImageName = None,
+    egress: Egress = None,
+    allowed_hosts: AllowedHosts = None,
+    sync_interval: SyncInterval = None,
+    plan: Plan = None,
+    env_file: EnvFile = None,
+) -> None:
+    """Speak MCP on stdin and stdout, for the service that EXECUTION_SERVICE_URL names.
+
+    With EXECUTION_MCP_TOKEN set it needs no secret, and that token decides all but --env-file.
+    """
+    from daemon.cli.mcp import run_bridge
+
+    terms = _terms(resource_class, image, egress, allowed_hosts, sync_interval, plan)
+    terms |= {"user_id": user, "thread_id": f"mcp_{secrets.token_hex(8)}"}
+    run_bridge(terms | {"max_runtime_seconds": max_runtime}, output, env_file)
 
 
 @app.command()

@@ -1,11 +1,13 @@
 """`run` and `collect`: local files in and out. Only the command's output goes to stdout."""
 
 import contextlib
+import os
 import shlex
 import signal
 import sys
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Any
 
 from rich import progress
 from rich.console import Console
@@ -14,7 +16,7 @@ from daemon.cli.dev_config import client_environ
 from daemon.config import ConfigError
 from gateway_client.client.blocking import SyncComputeClient
 from gateway_client.client.handles import EnvironmentRef, Job
-from gateway_client.contract.commands import ExecuteCommandResponse
+from gateway_client.contract.background import CommandOutput
 from gateway_client.contract.environments import DestroyEnvironmentResponse
 from gateway_client.contract.errors import ComputeUnavailable, ExecServiceError
 
@@ -33,8 +35,8 @@ class JobOrder:
     inputs: list[Path]
     output: Path
     timeout: int
-    resource_class: str
-    image: str | None
+    terms: dict[str, Any]
+    """Further fields of the create."""
     user: str
     allow_partial: bool
     pass_stdin: bool
@@ -81,9 +83,8 @@ def run_job(order: JobOrder, env_file: Path | None) -> int:
                 user_id=order.user,
                 allow_partial=order.allow_partial,
                 progress=bars,
-                resource_class=order.resource_class,
-                image_ref=order.image,
                 max_runtime_seconds=order.timeout + _RUNTIME_MARGIN_SECONDS,
+                **order.terms,
             ) as job,
         ):
             status = _execute(client, job, order, stdin)
@@ -135,21 +136,33 @@ def _connect(env_file: Path | None) -> SyncComputeClient:
 def _execute(client: SyncComputeClient, job: Job, order: JobOrder, stdin: str | None) -> int:
     line = order.command[0] if len(order.command) == 1 else shlex.join(order.command)
     timeout = min(order.timeout, job.created.max_runtime_seconds)
+    # As in a pipeline, a slow reader holds the command up and misses nothing.
+    parts = client.stream_command(
+        job, line, timeout_seconds=timeout, stdin=stdin, reader_patience_seconds=timeout
+    )
     try:
-        result = client.execute_command(job, line, timeout_seconds=timeout, stdin=stdin)
+        for part in parts:
+            _show(part, timeout)
     except KeyboardInterrupt:
         _say("interrupted; destroying the environment and saving its outputs")
         raise
-    _show(result, timeout)
-    return result.exit_code
+    except BrokenPipeError:
+        # Python would try the closed pipe again as it exits.
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+        return 128 + signal.SIGPIPE
+    assert part.exit_code is not None
+    return part.exit_code
 
 
-def _show(result: ExecuteCommandResponse, timeout: int) -> None:
-    for stream, text in ((sys.stdout, result.stdout), (sys.stderr, result.stderr)):
-        stream.buffer.write(text.encode())
+def _show(result: CommandOutput, timeout: int) -> None:
+    if result.dropped_bytes:
+        _say(f"{result.dropped_bytes} bytes of output were dropped here")
+    for chunk in result.chunks:
+        stream = getattr(sys, chunk.stream).buffer
+        stream.write(chunk.text.encode())
         stream.flush()
-    if result.truncated:
-        _say("the output was cut at the service's limit; redirect it to a file to keep it all")
+    if not result.is_last:
+        return
     if result.timed_out:
         _say(f"the command was stopped after {timeout} s (--timeout)")
     for notice in result.notices:

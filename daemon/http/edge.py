@@ -1,7 +1,7 @@
 """The ASGI application. Every request gets its id, limits, error form and log line here.
 
 Tool calls go straight to their handler, because they are the hot path, and so do streams, because
-Quart would read them without pause. Quart serves the rest.
+Quart would read them without pause. MCP has its SDK, and Quart serves the rest.
 """
 
 import re
@@ -10,13 +10,13 @@ import time
 from typing import Any
 
 import structlog
-import trio
 from hypercorn.typing import ASGIReceiveCallable, ASGISendCallable, Scope
 from prometheus_client import Counter
 from quart_trio import QuartTrio
 
 from daemon.http.bodies import BodyReader, ClientGone, parse_object
 from daemon.http.exchange import Exchange
+from daemon.http.mcp import McpRoute
 from daemon.http.streams import StreamRoutes
 from daemon.http.tools import ToolRoutes
 from gateway_client.contract import errors
@@ -36,11 +36,13 @@ class Edge:
         self,
         tools: ToolRoutes,
         streams: StreamRoutes,
+        mcp: McpRoute,
         others: QuartTrio,
         max_tool_body_bytes: int,
     ) -> None:
         self._tools = tools
         self._streams = streams
+        self._mcp = mcp
         self._others = others
         self._max_tool_body_bytes = max_tool_body_bytes
 
@@ -92,22 +94,20 @@ class Edge:
         if path.startswith("/streams/"):
             await self._streams.serve(exchange, headers)
             return
+        if path in ("/mcp", "/mcp/"):
+            await self._mcp.serve(exchange, headers)
+            return
         content = await exchange.body.read(declared, MAX_ADMIN_BODY_BYTES)
         await self._pass_to_quart(exchange, content)
 
     async def _pass_to_quart(self, exchange: Exchange, content: bytes) -> None:
-        unread = [{"type": "http.request", "body": content, "more_body": False}]
         state = exchange.scope["state"]
-
-        # Quart is never told of a disconnect, on which it would cancel the handler half way.
-        async def receive() -> Any:
-            return unread.pop() if unread else await trio.sleep_forever()
 
         async def send(message: Any) -> None:
             if "error" not in state:
                 await exchange.forward(message)
 
-        await self._others(exchange.scope, receive, send)
+        await self._others(exchange.scope, exchange.replaying(content), send)
         if "error" in state:
             raise state["error"]
 

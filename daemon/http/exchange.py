@@ -1,7 +1,8 @@
 """One request, and the way to answer it."""
 
 import contextlib
-from dataclasses import dataclass
+from collections.abc import Awaitable, Callable
+from dataclasses import dataclass, field
 from typing import Any
 
 import trio
@@ -20,11 +21,23 @@ class Exchange:
     request_id: str
     status: int | None = None
     """Set once the response has begun."""
+    headers: list[tuple[bytes, bytes]] = field(default_factory=list)
+    """Added to the response, whatever it is."""
+
+    def replaying(self, content: bytes) -> Callable[[], Awaitable[Any]]:
+        """For an ASGI application. It never hears of a disconnect, on which it would cancel."""
+        unread = [{"type": "http.request", "body": content, "more_body": False}]
+
+        async def receive() -> Any:
+            return unread.pop() if unread else await trio.sleep_forever()
+
+        return receive
 
     async def forward(self, message: Any) -> None:
         if message["type"] == "http.response.start":
             self.status = message["status"]
-            message["headers"] = [*message["headers"], (b"x-request-id", self.request_id.encode())]
+            own = [*self.headers, (b"x-request-id", self.request_id.encode())]
+            message["headers"] = [*message["headers"], *own]
         await self.send(message)
 
     async def respond(self, status: int, content: bytes) -> None:

@@ -99,10 +99,21 @@ def openapi_document() -> dict[str, Any]:
     }
     text = {"description": "Prometheus's text format.", "content": {"text/plain": {}}}
     paths["/metrics"] = {"get": {"operationId": "metrics", "responses": {"200": text}}}
+    paths["/mcp"] = {
+        "post": {
+            "operationId": "mcp",
+            "security": [{"mcpToken": []}],
+            "responses": {"200": {"description": "The Model Context Protocol, over HTTP."}},
+        }
+    }
+    bearer = {"type": "http", "scheme": "bearer"}
     token = {"type": "apiKey", "in": "header", "name": ADMIN_TOKEN_HEADER}
     return {
         "openapi": "3.1.0",
         "info": {"title": _DISTRIBUTION, "version": version(_DISTRIBUTION)},
         "paths": paths,
-        "components": {"schemas": schemas, "securitySchemes": {"adminToken": token}},
+        "components": {
+            "schemas": schemas,
+            "securitySchemes": {"adminToken": token, "mcpToken": bearer},
+        },
     }

@@ -11,27 +11,28 @@ from structlog.contextvars import bind_contextvars
 from daemon import logs
 from daemon.auth import Authenticator
 from gateway_client.contract import diagnostics, environments, tools
-from gateway_client.contract.auth import AuthContext
-from gateway_client.contract.commands import ExecuteCommandRequest, ExecuteCommandResponse
+from gateway_client.contract.auth import Principal
+from gateway_client.contract.commands import ExecuteCommandResponse
 from gateway_client.contract.errors import MethodNotAllowed, NotFound
-from gateway_client.contract.fields import EnvironmentRequest, ResponseModel, as_request_error
-from gateway_client.contract.tools import Tool
+from gateway_client.contract.fields import EnvironmentRequest, as_request_error
+from gateway_client.contract.tools import ResponseT, Tool
 from supervisor.control_plane import ControlPlane
+from supervisor.environments.applications import require_readable
 from supervisor.environments.smoke import smoke_test
 from supervisor.environments.tools import SandboxTools
 from supervisor.store.audit import Order
 from supervisor.store.rows import StopOrder
 
-_LOGGED_FIELDS = ("path", "remote_path", "bytes_written", "size")
+_LOGGED_FIELDS = ("path", "remote_path", "bytes_written", "size", "command_id", "session")
 
 
 @dataclass(frozen=True)
 class Caller:
-    auth: AuthContext
+    auth: Principal
     request_id: str
 
 
-Handler = Callable[[Caller, Any], Awaitable[ResponseModel]]
+Handler = Callable[[Caller, Any], Awaitable[Any]]
 
 
 class ToolRoutes:
@@ -46,14 +47,12 @@ class ToolRoutes:
             tools.LIST_ENVIRONMENTS.name: self._list,
             tools.GET_ENVIRONMENT_STATUS.name: self._status,
             tools.DESTROY_ENVIRONMENT.name: self._destroy,
-            tools.EXECUTE_COMMAND.name: self._execute,
+            tools.ADD_INPUTS.name: self._add_inputs,
             tools.GET_RESOURCE_USAGE.name: self._measure,
             tools.SMOKE_TEST.name: self._smoke_test,
         }
-        # Every other tool is the method of SandboxTools that has its name.
         self._handlers: dict[str, Handler] = {
-            tool.name: own.get(tool.name)
-            or partial(self._in_sandbox, getattr(SandboxTools, tool.name))
+            tool.name: own.get(tool.name) or partial(self._in_sandbox, tool.name)
             for tool in tools.TOOLS
         }
 
@@ -67,11 +66,20 @@ class ToolRoutes:
     async def call(self, tool: Tool[Any, Any], body: dict[str, Any], request_id: str) -> bytes:
         async with self._authenticator.verified("POST", tool.path, body) as auth:
             request = validated(tool, auth, body)
-            response = await self._handlers[tool.name](Caller(auth, request_id), request)
-        _log_fields_of(response)
+            response = await self.perform(tool, Caller(auth, request_id), request)
         # By the declared model, so that a subclass's further fields stay inside the service.
         content: bytes = tool.response.__pydantic_serializer__.to_json(response)
         return content
+
+    async def perform(self, tool: Tool[Any, ResponseT], caller: Caller, request: Any) -> ResponseT:
+        """For a caller who is known already."""
+        response: ResponseT = await self._handlers[tool.name](caller, request)
+        _log_fields_of(response)
+        if isinstance(response, ExecuteCommandResponse):
+            bind_contextvars(
+                **logs.output_fields(response.exit_code, response.stdout, response.stderr)
+            )
+        return response
 
     async def _create(
         self, caller: Caller, request: environments.CreateEnvironmentRequest
@@ -84,7 +92,7 @@ class ToolRoutes:
         self, caller: Caller, request: environments.ListEnvironmentsRequest
     ) -> environments.ListEnvironmentsResponse:
         found = await self._manager.of_user(caller.auth.user_id, request.include_finished)
-        return environments.ListEnvironmentsResponse(environments=found)
+        return environments.ListEnvironmentsResponse(environments=[*found])
 
     async def _status(
         self, caller: Caller, request: EnvironmentRequest
@@ -106,15 +114,9 @@ class ToolRoutes:
         order = StopOrder(options=request, given=given)
         return await self._manager.destroy(caller.auth, request.environment_id, order)
 
-    async def _execute(
-        self, caller: Caller, request: ExecuteCommandRequest
-    ) -> ExecuteCommandResponse:
-        bind_contextvars(**logs.command_fields(request.command))
-        result: ExecuteCommandResponse = await self._in_sandbox(
-            SandboxTools.execute_command, caller, request
-        )
-        bind_contextvars(**logs.output_fields(result.exit_code, result.stdout, result.stderr))
-        return result
+    async def _add_inputs(self, caller: Caller, request: environments.AddInputsRequest) -> Any:
+        require_readable(caller.auth, request.input_objects)
+        return await self._in_sandbox(tools.ADD_INPUTS.name, caller, request)
 
     async def _measure(
         self, caller: Caller, request: EnvironmentRequest
@@ -127,24 +129,21 @@ class ToolRoutes:
     ) -> diagnostics.SmokeTestResponse:
         return await smoke_test(self._manager, self._objects, caller.auth, request)
 
-    async def _in_sandbox(
-        self,
-        method: Callable[[SandboxTools, Any], Awaitable[Any]],
-        caller: Caller,
-        request: EnvironmentRequest,
-    ) -> Any:
+    async def _in_sandbox(self, name: str, caller: Caller, request: EnvironmentRequest) -> Any:
         environment = await self._manager.live(caller.auth, request.environment_id)
-        return await environment.call(lambda sandbox_tools: method(sandbox_tools, request))
+        return await environment.call(lambda sandbox_tools: sandbox_tools.call(name, request))
 
 
-def validated(tool: Tool[Any, Any], auth: AuthContext, body: dict[str, Any]) -> Any:
+def validated(tool: Tool[Any, Any], auth: Principal, body: dict[str, Any]) -> Any:
     bind_contextvars(user_id=auth.user_id, thread_id=auth.thread_id)
-    del body["auth_context"]
+    body.pop("auth_context", None)
     try:
         request = tool.request.model_validate(body)
     except ValidationError as error:
         raise as_request_error(error) from None
     _log_fields_of(request)
+    if source := body.get("command") or body.get("code"):
+        bind_contextvars(**logs.command_fields(source))
     return request
 
 

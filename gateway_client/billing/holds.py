@@ -3,6 +3,7 @@
 A hold has a lease, which the process that runs its turn keeps renewing.
 """
 
+import bisect
 import logging
 import math
 from collections.abc import Collection
@@ -14,7 +15,7 @@ import sqlalchemy as sa
 from pydantic import BaseModel, Field
 
 from gateway_client.billing.accounts import Account
-from gateway_client.billing.arithmetic import Claim, affordable_minutes
+from gateway_client.billing.arithmetic import Claim, affordable_minutes, worst_cost
 from gateway_client.billing.pricing import STARTER, Pricing
 from gateway_client.contract.errors import ComputeQuotaExceeded
 from gateway_client.database.tables import holds
@@ -126,6 +127,44 @@ def place(
         "lease_until": until,
     }
     connection.execute(sa.insert(holds), row)
+
+
+def extend(
+    connection: sa.Connection,
+    account: Account,
+    pricing: Pricing,
+    earlier: BudgetSnapshot,
+    seconds: int,
+    now: datetime,
+) -> BudgetSnapshot:
+    """A new preflight for a turn that is running. It keeps the prices that it began with."""
+    claims, plan = claims_of(connection, account.uid), account.plan_at(now)
+    if (own := claims.pop(earlier.hold_id, None)) is None:
+        raise ComputeQuotaExceeded("this turn's hold has lapsed; begin another turn")
+    if plan not in pricing.plans:
+        raise ComputeQuotaExceeded(f"the {plan} plan has no compute")
+    free, cash = account.compute_minutes_remaining, account.cash_balance
+    ceiling = pricing.plan(plan).max_runtime_seconds
+    affordable = 60 * bisect.bisect_right(
+        range(1, math.ceil(ceiling / 60) + 1),
+        cash,
+        key=lambda minutes: worst_cost([*claims.values(), replace(own, minutes=minutes)], free),
+    )
+    granted = min(seconds, ceiling, affordable)
+    if granted <= earlier.effective_max_runtime_seconds:
+        raise ComputeQuotaExceeded(
+            f"the {plan} plan allows a turn {ceiling} s, and the balance covers {affordable} s"
+        )
+    amend(connection, earlier.hold_id, minutes=max(own.minutes, math.ceil(granted / 60)))
+    changes = {
+        "remaining_minutes": free,
+        "cash_balance_snapshot": cash,
+        "affordable_runtime_seconds": affordable,
+        "requested_max_runtime_seconds": seconds,
+        "plan_hard_max_runtime_seconds": ceiling,
+        "effective_max_runtime_seconds": granted,
+    }
+    return earlier.model_copy(update=changes)
 
 
 def set_aside(connection: sa.Connection, uid: str, lapsing_minutes: int, seal: bool) -> None:

@@ -108,15 +108,26 @@ class Billing:
     ) -> BudgetSnapshot:
         """Hold the cost of the longest turn that is allowed, or raise ComputeQuotaExceeded."""
         check_id("thread_id", thread_id)
-        wanted = max_runtime_seconds
-        if wanted is not None and not (type(wanted) is int and 60 <= wanted <= LONGEST_RUN_SECONDS):
-            raise InvalidRequest("max_runtime_seconds: must be a whole number, at least 60")
+        wanted = None if max_runtime_seconds is None else check_runtime(max_runtime_seconds)
 
         def work(held: Subscription) -> BudgetSnapshot:
             hold_id = self.hold_prefix + secrets.token_hex(12)
             budget = holds.budget(_preflight(held, resource_class), held.pricing, hold_id, wanted)
             holds.place(held.connection, user_id, thread_id, budget, held.now + lease)
             return budget
+
+        return await self._with(user_id, work)
+
+    async def extend_hold(
+        self, user_id: str, budget: BudgetSnapshot, max_runtime_seconds: int
+    ) -> BudgetSnapshot:
+        """Hold as much of a longer turn as is allowed. If that is no more, ComputeQuotaExceeded."""
+        seconds = check_runtime(max_runtime_seconds)
+
+        def work(held: Subscription) -> BudgetSnapshot:
+            return holds.extend(
+                held.connection, held.account, held.pricing, budget, seconds, held.now
+            )
 
         return await self._with(user_id, work)
 
@@ -205,6 +216,12 @@ class Billing:
             return work(held)
 
         return await self._database.transact(transaction)
+
+
+def check_runtime(seconds: int) -> int:
+    if not (type(seconds) is int and 60 <= seconds <= LONGEST_RUN_SECONDS):
+        raise InvalidRequest("max_runtime_seconds: must be a whole number, at least 60")
+    return seconds
 
 
 def _preflight(held: Subscription, resource_class: str) -> ComputeQuotaResult:

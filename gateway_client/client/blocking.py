@@ -1,9 +1,10 @@
 """The blocking client. Its methods are ComputeClient's own, run over BlockingIo."""
 
+import contextlib
 import functools
 import os
 import ssl
-from collections.abc import Callable, Coroutine, Mapping
+from collections.abc import AsyncGenerator, Callable, Coroutine, Iterator, Mapping
 from contextlib import AbstractAsyncContextManager, AbstractContextManager
 from typing import Any, Concatenate, Generic, ParamSpec, Self, TypeVar
 
@@ -53,6 +54,22 @@ def _blocking_context(
     return call
 
 
+def _blocking_iterator(
+    method: Callable[Concatenate[ComputeClient, P], AsyncGenerator[T, None]],
+) -> Callable[Concatenate["SyncComputeClient", P], Iterator[T]]:
+    @functools.wraps(method)
+    def call(self: "SyncComputeClient", /, *args: P.args, **kwargs: P.kwargs) -> Iterator[T]:
+        parts = method(self._client, *args, **kwargs)
+        try:
+            with contextlib.suppress(StopAsyncIteration):
+                while True:
+                    yield finish(anext(parts))
+        finally:
+            finish(parts.aclose())
+
+    return call
+
+
 class SyncComputeClient:
     """ComputeClient for blocking code. Threads may share one."""
 
@@ -95,6 +112,20 @@ class SyncComputeClient:
     get_environment_status = _blocking(ComputeClient.get_environment_status)
     destroy_environment = _blocking(ComputeClient.destroy_environment)
     execute_command = _blocking(ComputeClient.execute_command)
+    stream_command = _blocking_iterator(ComputeClient.stream_command)
+    follow_command = _blocking_iterator(ComputeClient.follow_command)
+    start_command = _blocking(ComputeClient.start_command)
+    list_commands = _blocking(ComputeClient.list_commands)
+    read_command_output = _blocking(ComputeClient.read_command_output)
+    send_command_input = _blocking(ComputeClient.send_command_input)
+    wait_command = _blocking(ComputeClient.wait_command)
+    cancel_command = _blocking(ComputeClient.cancel_command)
+    execute_in_session = _blocking(ComputeClient.execute_in_session)
+    run_python = _blocking(ComputeClient.run_python)
+    close_session = _blocking(ComputeClient.close_session)
+    sync_outputs = _blocking(ComputeClient.sync_outputs)
+    add_inputs = _blocking(ComputeClient.add_inputs)
+    extend_environment = _blocking(ComputeClient.extend_environment)
     read_file = _blocking(ComputeClient.read_file)
     write_file = _blocking(ComputeClient.write_file)
     edit_file = _blocking(ComputeClient.edit_file)
@@ -116,6 +147,13 @@ class SyncComputeClient:
     mark_usage_settled = _blocking(ComputeClient.mark_usage_settled)
     mark_artifacts_registered = _blocking(ComputeClient.mark_artifacts_registered)
     list_all_environments = _blocking(ComputeClient.list_all_environments)
+
+    def mcp_token(
+        self, *, user_id: str, thread_id: str, lifetime_seconds: int = 3600, **terms: Any
+    ) -> str:
+        return self._client.mcp_token(
+            user_id=user_id, thread_id=thread_id, lifetime_seconds=lifetime_seconds, **terms
+        )
 
     # Spelled out, because _blocking cannot carry a method's own type variable.
     def admin(self, route: Route[Any, ResponseT], /, **fields: Any) -> ResponseT:

@@ -1,38 +1,30 @@
-"""The client: one method for each tool."""
+"""The client: one method for each tool. Those for an environment as a whole are here."""
 
-import base64
 import contextlib
-import hashlib
 import os
 import secrets
 import ssl
-from collections.abc import AsyncIterator, Callable, Mapping, Sequence
+from collections.abc import AsyncIterator, Mapping, Sequence
 from functools import cached_property, partial
-from io import BytesIO
 from pathlib import Path
-from typing import Any, ClassVar, Self, TypedDict, TypeVar, Unpack
+from typing import Any, ClassVar, Self, TypedDict, Unpack
 
 from pydantic import JsonValue
 
 from gateway_client.client.admin import AdminCalls
+from gateway_client.client.commands import CommandCalls
 from gateway_client.client.connections import Connections
 from gateway_client.client.environ import objects_from, required, tls_from
+from gateway_client.client.files import FileCalls
 from gateway_client.client.handles import Environment, EnvironmentRef, Job
 from gateway_client.client.io import AsyncIo, BlockingIo
 from gateway_client.client.jobs import JobRunner
-from gateway_client.client.session import ANSWER_SECONDS, TRANSFER_SECONDS, ResponseT, Session
-from gateway_client.client.streams import Stream
+from gateway_client.client.session import TRANSFER_SECONDS, Session
 from gateway_client.client.transfers import Inputs, LocalPath, Progress, Transfers
-from gateway_client.contract import commands, diagnostics, environments, files, tools
+from gateway_client.contract import diagnostics, environments, tokens, tools
+from gateway_client.contract.egress import EgressPolicy
 from gateway_client.contract.environments import Artifact, BackendPolicy, InputObject
-from gateway_client.contract.errors import ChecksumMismatch, FileTooLarge, InvalidRequest
-from gateway_client.contract.paths import WORKSPACE
 from gateway_client.objects.store import Objects
-
-_STREAM_FROM_BYTES = 2**20
-
-T = TypeVar("T")
-U = TypeVar("U")
 
 
 class CreateOptions(TypedDict, total=False):
@@ -44,9 +36,12 @@ class CreateOptions(TypedDict, total=False):
     max_runtime_seconds: int | None
     budget_snapshot: dict[str, JsonValue] | None
     env: dict[str, str]
+    egress_policy: EgressPolicy | None
+    egress_allowlist: list[str] | None
+    sync_interval_seconds: float | None
 
 
-class ComputeClient(AdminCalls):
+class ComputeClient(AdminCalls, CommandCalls, FileCalls):
     """For asyncio and Trio. Keep one for the life of the program: it holds its connections open.
 
     A call that finds the service unreachable or unavailable is retried for `retry_seconds`, under
@@ -70,6 +65,7 @@ class ComputeClient(AdminCalls):
             Session(io, Connections(io, url, verify), hmac_secret, admin_token, retry_seconds)
             for io in (self._io_class(), BlockingIo())
         )
+        self._hmac_secret = hmac_secret
         self._given_objects = objects
         self._environ: Mapping[str, str] = os.environ
 
@@ -186,166 +182,47 @@ class ComputeClient(AdminCalls):
         }
         return await self._call(tools.DESTROY_ENVIRONMENT, environment, fields, TRANSFER_SECONDS)
 
-    async def execute_command(
+    async def sync_outputs(
+        self, environment: EnvironmentRef, *, output_paths: list[str] | None = None
+    ) -> environments.SyncOutputsResponse:
+        fields = {"output_paths": output_paths}
+        return await self._call(tools.SYNC_OUTPUTS, environment, fields, TRANSFER_SECONDS)
+
+    async def add_inputs(
         self,
         environment: EnvironmentRef,
-        command: str,
-        *,
-        timeout_seconds: float | None = None,
-        max_output_bytes: int | None = None,
-        cwd: str | None = None,
-        env: dict[str, str] | None = None,
-        stdin: str | None = None,
-        idempotency_key: str | None = None,
-    ) -> commands.ExecuteCommandResponse:
-        """A command that fails or times out is a result, not an exception."""
-        fields = {
-            "command": command,
-            "timeout_seconds": timeout_seconds,
-            "max_output_bytes": max_output_bytes,
-            "cwd": cwd,
-            "env": env,
-            "stdin": stdin,
-            "idempotency_key": idempotency_key,
-        }
-        wait = (timeout_seconds or commands.LONGEST_DEFAULT_TIMEOUT_SECONDS) + ANSWER_SECONDS
-        return await self._call(tools.EXECUTE_COMMAND, environment, fields, wait)
-
-    async def read_file(
-        self, environment: EnvironmentRef, path: str, *, offset: int = 0, limit: int | None = None
-    ) -> files.ReadFileResponse:
-        fields = {"path": path, "offset": offset, "limit": limit}
-        return await self._call(tools.READ_FILE, environment, fields)
-
-    async def write_file(
-        self,
-        environment: EnvironmentRef,
-        path: str,
-        content: str,
-        *,
-        idempotency_key: str | None = None,
-    ) -> files.WriteFileResponse:
-        if len(content) > _STREAM_FROM_BYTES:
-            try:
-                encoded = content.encode()
-            except UnicodeEncodeError as error:
-                raise InvalidRequest(f"content: {error}") from None
-            await self.upload_file(environment, path, encoded, idempotency_key=idempotency_key)
-            return files.WriteFileResponse(bytes_written=len(encoded))
-        fields = {"path": path, "content": content, "idempotency_key": idempotency_key}
-        return await self._call(tools.WRITE_FILE, environment, fields)
-
-    async def edit_file(
-        self,
-        environment: EnvironmentRef,
-        path: str,
-        old_string: str,
-        new_string: str,
-        *,
-        replace_all: bool = False,
-        idempotency_key: str | None = None,
-    ) -> files.EditFileResponse:
-        fields = {
-            "path": path,
-            "old_string": old_string,
-            "new_string": new_string,
-            "replace_all": replace_all,
-            "idempotency_key": idempotency_key,
-        }
-        return await self._call(tools.EDIT_FILE, environment, fields)
-
-    async def list_dir(
-        self, environment: EnvironmentRef, path: str = WORKSPACE
-    ) -> files.ListDirResponse:
-        return await self._call(tools.LIST_DIR, environment, {"path": path})
-
-    async def grep_files(
-        self,
-        environment: EnvironmentRef,
-        pattern: str,
-        path: str = WORKSPACE,
-        *,
-        glob: str | None = None,
-        regex: bool = False,
-    ) -> files.GrepFilesResponse:
-        fields = {"pattern": pattern, "path": path, "glob": glob, "regex": regex}
-        return await self._call(tools.GREP_FILES, environment, fields)
-
-    async def glob_files(
-        self, environment: EnvironmentRef, pattern: str, path: str = WORKSPACE
-    ) -> files.GlobFilesResponse:
-        return await self._call(tools.GLOB_FILES, environment, {"pattern": pattern, "path": path})
-
-    async def upload_file(
-        self,
-        environment: EnvironmentRef,
-        remote_path: str,
-        content: bytes | Path,
-        *,
-        idempotency_key: str | None = None,
-    ) -> files.UploadFileResponse:
-        """A local file, or more than 1 MiB of bytes, is streamed."""
-        fields = {"remote_path": remote_path, "idempotency_key": idempotency_key}
-        if isinstance(content, Path):
-            return await self._stream(environment, fields, Stream.upload_from, content)
-        if len(content) > _STREAM_FROM_BYTES:
-            return await self._stream(environment, fields, Stream.upload, BytesIO(content))
-        fields["content_base64"] = base64.b64encode(content).decode()
-        fields["sha256"] = hashlib.sha256(content).hexdigest()
-        return await self._call(tools.UPLOAD_FILE, environment, fields)
-
-    async def download_file(
-        self, environment: EnvironmentRef, remote_path: str, *, max_bytes: int | None = None
-    ) -> bytes:
-        """A file past `max_bytes` raises FileTooLarge. To keep one out of memory, `save_file`."""
-        fields = {"remote_path": remote_path}
-        if max_bytes is None:
-            with contextlib.suppress(FileTooLarge):
-                response = await self._call(tools.DOWNLOAD_FILE, environment, fields)
-                content = base64.b64decode(response.content_base64)
-                if hashlib.sha256(content).hexdigest() != response.sha256:
-                    raise ChecksumMismatch(f"{remote_path} was damaged on the way")
-                return content
-        streamed = BytesIO()
-        await self._stream(
-            environment, {**fields, "max_bytes": max_bytes}, Stream.download, streamed
-        )
-        return streamed.getvalue()
-
-    async def save_file(
-        self, environment: EnvironmentRef, remote_path: str, local_path: LocalPath
-    ) -> None:
-        """`local_path` is replaced only once the whole file has arrived."""
-        fields = {"remote_path": remote_path}
-        await self._stream(environment, fields, Stream.download_to, Path(local_path))
-
-    async def delete_file(
-        self,
-        environment: EnvironmentRef,
-        path: str,
-        *,
-        recursive: bool = False,
-        idempotency_key: str | None = None,
-    ) -> files.DeleteFileResponse:
-        fields = {"path": path, "recursive": recursive, "idempotency_key": idempotency_key}
-        return await self._call(tools.DELETE_FILE, environment, fields, TRANSFER_SECONDS)
-
-    async def move_file(
-        self,
-        environment: EnvironmentRef,
-        source: str,
-        destination: str,
+        input_objects: Sequence[InputObject],
         *,
         overwrite: bool = False,
         idempotency_key: str | None = None,
-    ) -> files.MoveFileResponse:
+    ) -> environments.AddInputsResponse:
+        """The signed object scope is exactly these inputs."""
         fields = {
-            "source": source,
-            "destination": destination,
+            "input_objects": [*input_objects],
             "overwrite": overwrite,
             "idempotency_key": idempotency_key,
         }
-        return await self._call(tools.MOVE_FILE, environment, fields, TRANSFER_SECONDS)
+        scope = {"read": [item.object_key for item in input_objects]}
+        return await self._call(
+            tools.ADD_INPUTS, environment, fields, TRANSFER_SECONDS, object_scope=scope
+        )
+
+    async def extend_environment(
+        self,
+        environment: EnvironmentRef,
+        max_runtime_seconds: int,
+        *,
+        budget_snapshot: dict[str, JsonValue] | None = None,
+    ) -> environments.ExtendEnvironmentResponse:
+        fields = {"max_runtime_seconds": max_runtime_seconds, "budget_snapshot": budget_snapshot}
+        return await self._call(tools.EXTEND_ENVIRONMENT, environment, fields)
+
+    def mcp_token(
+        self, *, user_id: str, thread_id: str, lifetime_seconds: int = 3600, **terms: Any
+    ) -> str:
+        """A bearer token for /mcp. `terms` are the other fields of `Grant`. Nothing is sent."""
+        grant = tokens.make_grant(lifetime_seconds, user_id=user_id, thread_id=thread_id, **terms)
+        return tokens.mint(self._hmac_secret, grant)
 
     async def get_resource_usage(self, environment: EnvironmentRef) -> diagnostics.ResourceUsage:
         return await self._call(tools.GET_RESOURCE_USAGE, environment, {})
@@ -372,30 +249,3 @@ class ComputeClient(AdminCalls):
     @cached_property
     def _objects(self) -> Objects:
         return self._given_objects or objects_from(self._environ)
-
-    async def _stream(
-        self,
-        environment: EnvironmentRef,
-        fields: Mapping[str, object],
-        transfer: Callable[[Stream, U], T],
-        local: U,
-    ) -> T:
-        auth = {"user_id": environment.user_id, "thread_id": environment.thread_id}
-        fields = {"environment_id": environment.environment_id, **fields}
-        stream = Stream(self._stream_session, auth, fields)
-        try:
-            return await self._session.io.run_blocking(lambda: transfer(stream, local))
-        finally:
-            stream.abandoned.set()
-
-    async def _call(
-        self,
-        tool: tools.Tool[Any, ResponseT],
-        environment: EnvironmentRef,
-        fields: Mapping[str, object],
-        wait: float = ANSWER_SECONDS,
-    ) -> ResponseT:
-        auth = {"user_id": environment.user_id, "thread_id": environment.thread_id}
-        return await self._session.call_tool(
-            tool, auth, {"environment_id": environment.environment_id, **fields}, wait
-        )

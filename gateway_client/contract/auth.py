@@ -14,13 +14,18 @@ class ObjectScope(RequestModel):
     """The prefixes in which this call's `artifact_prefix` may lie."""
 
 
-class AuthContext(RequestModel):
+class Principal(RequestModel):
+    """Whom a call is made for, however that was proved."""
+
     user_id: Identifier
     thread_id: Identifier
+    object_scope: ObjectScope = Field(default_factory=ObjectScope)
+
+
+class AuthContext(Principal):
     issued_at: Count
     """Unix seconds."""
     nonce: Identifier
     """Used once for each user."""
     token: str = Field(pattern=r"^[0-9a-f]{64}$")
     """HMAC-SHA256 of the request."""
-    object_scope: ObjectScope = Field(default_factory=ObjectScope)

@@ -19,16 +19,23 @@ TIMEOUT_EXIT_CODE = 124
 LONGEST_DEFAULT_TIMEOUT_SECONDS = 3600
 
 
-class ExecuteCommandRequest(KeyedRequest):
-    command: Annotated[ProcessText, Field(min_length=1)]
-    """Run as by `bash -c`."""
+class RunOptions(KeyedRequest):
     timeout_seconds: Annotated[float, Field(gt=0)] | None = None
-    """The environment's deadline ends the command too."""
+    """The environment's deadline ends it too."""
     max_output_bytes: Count | None = None
     """For each of stdout and stderr. The beginning is kept."""
+
+
+class CommandOptions(RunOptions):
+    command: Annotated[ProcessText, Field(min_length=1)]
+    """Run as by `bash -c`."""
     cwd: ToolPath = WORKSPACE
     env: Variables = Field(default_factory=dict)
     stdin: str = ""
+
+
+class ExecuteCommandRequest(CommandOptions):
+    pass
 
 
 class ExecuteCommandResponse(ResponseModel):

@@ -1,17 +1,20 @@
 """Creating, inspecting and destroying environments."""
 
+from collections.abc import Iterable
 from datetime import datetime
 from enum import StrEnum
 from itertools import pairwise
 from typing import Annotated, Literal, Self
 
-from pydantic import Field, JsonValue, field_validator, model_validator
+from pydantic import AfterValidator, Field, JsonValue, model_validator
 
 from gateway_client.contract import paths
+from gateway_client.contract.egress import MAX_HOST_RULES, EgressPolicy, HostRule
 from gateway_client.contract.fields import (
     Count,
     EnvironmentRequest,
     Identifier,
+    KeyedRequest,
     KeyPrefix,
     MountPath,
     ObjectKey,
@@ -60,46 +63,66 @@ class InputObject(RequestModel):
         return self
 
 
+def refuse_overlaps(mount_paths: Iterable[str]) -> None:
+    files: set[str] = set()
+    for path in mount_paths:
+        if path in files:
+            raise ValueError(f"two inputs have the mount_path {path}")
+        files.add(path)
+    # With this key a path sorts directly before everything below it.
+    ordered = sorted(files, key=lambda path: path.replace("/", "\0"))
+    for outer, inner in pairwise(ordered):
+        if inner.startswith(outer + "/"):
+            raise ValueError(f"mount_path {outer} is a file, and also the folder of {inner}")
+
+
+def _without_overlaps(inputs: list[InputObject]) -> list[InputObject]:
+    refuse_overlaps(item.mount_path for item in inputs)
+    return inputs
+
+
+def _plan_is_text(snapshot: dict[str, JsonValue]) -> dict[str, JsonValue]:
+    if not isinstance(snapshot.get("plan"), str | None):
+        raise ValueError("plan must be a string")
+    return snapshot
+
+
+InputObjects = Annotated[
+    list[InputObject], Field(max_length=MAX_INPUT_OBJECTS), AfterValidator(_without_overlaps)
+]
+Budget = Annotated[dict[str, JsonValue], AfterValidator(_plan_is_text)]
+
+
 class CreateEnvironmentRequest(RequestModel):
     resource_class: Identifier = "small"
     backend_policy: BackendPolicy = "auto"
     image_ref: Identifier | None = None
     """A name in the operator's list of allowed images."""
-    input_objects: list[InputObject] = Field(default_factory=list, max_length=MAX_INPUT_OBJECTS)
+    input_objects: InputObjects = Field(default_factory=list)
     artifact_prefix: KeyPrefix | None = None
     """Where artifacts are stored. It must lie in `object_scope.write_prefixes`."""
     default_output_paths: OutputPaths = Field(default_factory=list)
     """What to collect when a destroy names nothing. Empty means /workspace and /__global__."""
     max_runtime_seconds: Annotated[Count, Field(ge=1)] | None = None
     """Lowered to the operator's ceiling."""
-    budget_snapshot: dict[str, JsonValue] | None = None
+    budget_snapshot: Budget | None = None
     """Returned with the usage record. The service reads only `plan`."""
     env: Variables = Field(default_factory=dict)
     """Variables for every command."""
+    egress_policy: EgressPolicy | None = None
+    """Unset, it is the operator's. It may be narrower than that, but not wider."""
+    egress_allowlist: Annotated[list[HostRule], Field(max_length=MAX_HOST_RULES)] | None = None
+    """`pypi.org`, `*.example.com`, addresses and ranges. Giving it selects `allowlist`."""
+    sync_interval_seconds: Annotated[float, Field(ge=1, le=10**8)] | None = None
+    """Do as `sync_outputs` does, with this long between rounds."""
     idempotency_key: Identifier | None = None
     """Sending the same request with the same key gives the same environment."""
 
-    @field_validator("input_objects")
-    @classmethod
-    def _refuse_overlaps(cls, inputs: list[InputObject]) -> list[InputObject]:
-        files: set[str] = set()
-        for item in inputs:
-            if item.mount_path in files:
-                raise ValueError(f"two inputs have the mount_path {item.mount_path}")
-            files.add(item.mount_path)
-        # With this key a path sorts directly before everything below it.
-        ordered = sorted(files, key=lambda path: path.replace("/", "\0"))
-        for outer, inner in pairwise(ordered):
-            if inner.startswith(outer + "/"):
-                raise ValueError(f"mount_path {outer} is a file, and also the folder of {inner}")
-        return inputs
-
-    @field_validator("budget_snapshot")
-    @classmethod
-    def _plan_is_text(cls, snapshot: dict[str, JsonValue] | None) -> dict[str, JsonValue] | None:
-        if snapshot and not isinstance(snapshot.get("plan"), str | None):
-            raise ValueError("plan must be a string")
-        return snapshot
+    @model_validator(mode="after")
+    def _allowlist_fits_policy(self) -> Self:
+        if self.egress_allowlist is not None and self.egress_policy not in (None, "allowlist"):
+            raise ValueError(f"egress_allowlist: cannot go with egress_policy {self.egress_policy}")
+        return self
 
 
 class CreateEnvironmentResponse(ResponseModel):
@@ -157,12 +180,17 @@ class DestroyEnvironmentRequest(DestroyOptions, EnvironmentRequest):
 
 class Artifact(ResponseModel):
     artifact_id: str
+    """Versions of one file in one environment agree up to the first `-`."""
     object_key: str
     sha256: str
     size_bytes: int
     logical_path: str
     file_id: str | None = None
     """The input's id, when this is an edited input."""
+
+    @property
+    def lineage(self) -> str:
+        return self.artifact_id.partition("-")[0]
 
 
 class SkippedArtifact(ResponseModel):
@@ -177,6 +205,8 @@ class OutputManifest(ResponseModel):
     """Inputs that are gone."""
     deleted_file_ids: list[str | None] = Field(default_factory=list)
     """The `file_id` of each of `deleted_paths`, in the same order."""
+    withdrawn_artifact_ids: list[str] = Field(default_factory=list)
+    """Files that were synced and are gone since, by the part of the id that versions share."""
     skipped_artifacts: list[SkippedArtifact] = Field(default_factory=list)
     """What was not collected, and why. At most 1,000 are named, lost results first."""
     skipped_count: int = 0
@@ -199,3 +229,38 @@ class DestroyEnvironmentResponse(OutputManifest):
     usage: Usage
     artifacts_lost: bool
     """Results were given up by `force_destroy`, or vanished with the sandbox."""
+
+
+class SyncOutputsRequest(EnvironmentRequest):
+    output_paths: OutputPaths = Field(default_factory=list)
+    """Files and folders to look at. Empty means the environment's defaults."""
+
+
+class SyncOutputsResponse(OutputManifest):
+    """`artifacts` has all that is published so far. Deleted inputs are told only at the end."""
+
+    changed_paths: list[str]
+    """The files that this call uploaded."""
+
+
+class AddInputsRequest(KeyedRequest):
+    input_objects: InputObjects
+    overwrite: bool = False
+    """Also replace files that the sandbox has made or changed."""
+
+
+class AddInputsResponse(ResponseModel):
+    added_paths: list[str]
+
+
+class ExtendEnvironmentRequest(EnvironmentRequest):
+    max_runtime_seconds: Annotated[Count, Field(ge=1)]
+    """Counted from the start. It is kept between the time used and the operator's ceiling."""
+    budget_snapshot: Budget | None = None
+    """It replaces the one that was given before."""
+
+
+class ExtendEnvironmentResponse(ResponseModel):
+    max_runtime_seconds: int
+    runtime_seconds: float
+    deadline: datetime

@@ -83,6 +83,10 @@ class PlanNotAllowed(Forbidden):
     """The resource class is not open to the user's plan."""
 
 
+class EgressNotAllowed(Forbidden):
+    """The egress policy that was asked for is wider than the operator's."""
+
+
 class ReadOnlyPath(Forbidden):
     """The path is in a read-only mount."""
 
@@ -103,6 +107,10 @@ class EnvironmentNotFound(NotFound):
 
 class FileNotFound(NotFound):
     """No such file or folder in the environment."""
+
+
+class CommandNotFound(NotFound):
+    """No such background command in the environment."""
 
 
 class MethodNotAllowed(ExecServiceError):
@@ -151,6 +159,18 @@ class OutcomeUnknown(Conflict):
     """A call with this key was started, and its result is no longer held. It is not run again."""
 
 
+class StdinUnavailable(Conflict):
+    """The command has ended, its stdin is closed, or it has not read what was sent before."""
+
+
+class SessionBusy(Conflict):
+    """The session did not become free within the timeout. Nothing was run."""
+
+
+class InterpreterUnavailable(Conflict):
+    """The image lacks bash or IPython, or it did not start."""
+
+
 class PayloadTooLarge(ExecServiceError):
     """The body, or one field of it, is past a limit."""
 
@@ -168,7 +188,7 @@ class TooManyEnvironments(ExecServiceError):
 
 
 class ProcessLimitReached(ExecServiceError):
-    """Running commands use up the environment's processes."""
+    """The environment is at its limit of processes, background commands or sessions."""
 
     status = 429
 

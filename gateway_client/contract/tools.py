@@ -1,9 +1,9 @@
-"""The table of tools. Routes, the OpenAPI document and the client all derive from it."""
+"""The table of tools. Routes, the OpenAPI document, MCP and the client all derive from it."""
 
 from dataclasses import dataclass
 from typing import Any, Generic, TypeVar
 
-from gateway_client.contract import commands, diagnostics, environments, files
+from gateway_client.contract import background, commands, diagnostics, environments, files, sessions
 from gateway_client.contract.fields import EnvironmentRequest, RequestModel, ResponseModel
 
 RequestT = TypeVar("RequestT", bound=RequestModel)
@@ -17,6 +17,8 @@ class Tool(Generic[RequestT, ResponseT]):
     response: type[ResponseT]
     description: str
     folder: str = "tools"
+    in_mcp: bool = False
+    """An MCP token allows it. No tool that names an object or moves a deadline may be."""
 
     @property
     def path(self) -> str:
@@ -46,72 +48,165 @@ DESTROY_ENVIRONMENT = Tool(
     environments.DestroyEnvironmentRequest,
     environments.DestroyEnvironmentResponse,
     "Stop user code, store the outputs, record the usage and delete the sandbox.",
+    in_mcp=True,
+)
+SYNC_OUTPUTS = Tool(
+    "sync_outputs",
+    environments.SyncOutputsRequest,
+    environments.SyncOutputsResponse,
+    "Store the outputs that have changed, and leave the environment running.",
+)
+ADD_INPUTS = Tool(
+    "add_inputs",
+    environments.AddInputsRequest,
+    environments.AddInputsResponse,
+    "Copy more objects into a running environment. Each appears whole or not at all.",
+)
+EXTEND_ENVIRONMENT = Tool(
+    "extend_environment",
+    environments.ExtendEnvironmentRequest,
+    environments.ExtendEnvironmentResponse,
+    "Raise or lower a running environment's deadline.",
 )
 EXECUTE_COMMAND = Tool(
     "execute_command",
     commands.ExecuteCommandRequest,
     commands.ExecuteCommandResponse,
     "Run a shell command and wait for its shell to exit.",
+    in_mcp=True,
+)
+START_COMMAND = Tool(
+    "start_command",
+    background.StartCommandRequest,
+    background.CommandOutput,
+    "Start a shell command that goes on in the background, such as a long job or a server.",
+    in_mcp=True,
+)
+LIST_COMMANDS = Tool(
+    "list_commands",
+    EnvironmentRequest,
+    background.ListCommandsResponse,
+    "List the background commands, running and finished.",
+    in_mcp=True,
+)
+READ_COMMAND_OUTPUT = Tool(
+    "read_command_output",
+    background.ReadCommandOutputRequest,
+    background.CommandOutput,
+    "Give a background command's status, and its output from an offset.",
+    in_mcp=True,
+)
+SEND_COMMAND_INPUT = Tool(
+    "send_command_input",
+    background.SendCommandInputRequest,
+    background.CommandStatus,
+    "Write to the stdin of a background command that was started with keep_stdin_open.",
+    in_mcp=True,
+)
+WAIT_COMMAND = Tool(
+    "wait_command",
+    background.WaitCommandRequest,
+    background.CommandStatus,
+    "Wait for a background command to end.",
+    in_mcp=True,
+)
+CANCEL_COMMAND = Tool(
+    "cancel_command",
+    background.CommandRequest,
+    background.CommandStatus,
+    "Kill a background command and all that it started. Its output stays readable.",
+    in_mcp=True,
+)
+EXECUTE_IN_SESSION = Tool(
+    "execute_in_session",
+    sessions.ExecuteInSessionRequest,
+    sessions.ExecuteInSessionResponse,
+    "Run a command in a named shell that keeps its directory, variables and functions.",
+    in_mcp=True,
+)
+RUN_PYTHON = Tool(
+    "run_python",
+    sessions.RunPythonRequest,
+    sessions.RunPythonResponse,
+    "Run Python in an IPython interpreter that keeps its variables. Plots come back as images.",
+    in_mcp=True,
+)
+CLOSE_SESSION = Tool(
+    "close_session",
+    sessions.CloseSessionRequest,
+    sessions.CloseSessionResponse,
+    "End a shell or a Python interpreter with all that it started, and forget its state.",
+    in_mcp=True,
 )
 READ_FILE = Tool(
     "read_file",
     files.ReadFileRequest,
     files.ReadFileResponse,
     "Read lines of a UTF-8 text file.",
+    in_mcp=True,
 )
 WRITE_FILE = Tool(
     "write_file",
     files.WriteFileRequest,
     files.WriteFileResponse,
     "Make or replace a text file, with the folders above it.",
+    in_mcp=True,
 )
 EDIT_FILE = Tool(
     "edit_file",
     files.EditFileRequest,
     files.EditFileResponse,
     "Replace an exact piece of text in a file.",
+    in_mcp=True,
 )
 LIST_DIR = Tool(
     "list_dir",
     files.ListDirRequest,
     files.ListDirResponse,
     "List a folder, sorted by name.",
+    in_mcp=True,
 )
 GREP_FILES = Tool(
     "grep_files",
     files.GrepFilesRequest,
     files.GrepFilesResponse,
     "Find lines in text files.",
+    in_mcp=True,
 )
 GLOB_FILES = Tool(
     "glob_files",
     files.GlobFilesRequest,
     files.GlobFilesResponse,
     "Find files by name.",
+    in_mcp=True,
 )
 UPLOAD_FILE = Tool(
     "upload_file",
     files.UploadFileRequest,
     files.UploadFileResponse,
     "Make or replace a file from base64.",
+    in_mcp=True,
 )
 DOWNLOAD_FILE = Tool(
     "download_file",
     files.DownloadFileRequest,
     files.DownloadFileResponse,
     "Give a whole file as base64.",
+    in_mcp=True,
 )
 DELETE_FILE = Tool(
     "delete_file",
     files.DeleteFileRequest,
     files.DeleteFileResponse,
     "Delete a file, a link or a folder.",
+    in_mcp=True,
 )
 MOVE_FILE = Tool(
     "move_file",
     files.MoveFileRequest,
     files.MoveFileResponse,
     "Move or rename a file or a folder, making the folders above its new place.",
+    in_mcp=True,
 )
 GET_RESOURCE_USAGE = Tool(
     "get_resource_usage",

@@ -3,6 +3,6 @@
 from gateway_client.gateway.admin_routes import AdminRoutes
 from gateway_client.gateway.lifespan import Gateway
 from gateway_client.gateway.settings import GatewaySettings
-from gateway_client.gateway.turns import Turn, TurnResult
+from gateway_client.gateway.turn import Turn, TurnResult
 
 __all__ = ["AdminRoutes", "Gateway", "GatewaySettings", "Turn", "TurnResult"]

@@ -91,9 +91,11 @@ class Closer:
         project_id = (record.budget_snapshot or {}).get("project_id")
         # The user may have restored a file since the first time.
         deleted = [] if record.artifacts_registered else record.deleted_file_ids
+        withdrawn = [] if record.artifacts_registered else record.withdrawn_artifact_ids
         try:
             outcome.files = await self.storage.register_artifacts(
                 *(record.user_id, record.thread_id, record.artifacts, deleted),
+                withdrawn_artifact_ids=withdrawn,
                 project_id=project_id if isinstance(project_id, str) else None,
             )
         except DatabaseUnavailable:

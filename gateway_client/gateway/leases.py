@@ -59,7 +59,7 @@ class Leases:
         await self._database.transact(holds.amend, hold_id, allow_partial=True)
 
     async def shrink(self, hold_id: str, runtime_seconds: float) -> None:
-        """A kept workspace has stopped running, so the rest of its hold is free again."""
+        """The service will bill no more than this, so the rest of the hold is free again."""
         await self._database.transact(holds.amend, hold_id, minutes=billed_minutes(runtime_seconds))
 
     def confirm(self, hold_id: str) -> None:

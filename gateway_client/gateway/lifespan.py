@@ -30,7 +30,8 @@ from gateway_client.gateway.counters import Counters
 from gateway_client.gateway.leases import Leases
 from gateway_client.gateway.loops import repeat
 from gateway_client.gateway.settings import GatewaySettings
-from gateway_client.gateway.turns import Turn, TurnOptions, TurnResult, Turns
+from gateway_client.gateway.turn import Turn, TurnResult
+from gateway_client.gateway.turns import TurnOptions, Turns
 from gateway_client.objects.store import Objects
 from gateway_client.storage import DegradedWorkspace, StorageService
 from gateway_client.storage.places import Scope

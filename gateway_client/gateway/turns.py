@@ -2,8 +2,8 @@
 
 import contextlib
 import logging
-from collections.abc import AsyncIterator, Iterator, Sequence
-from dataclasses import dataclass, field
+from collections.abc import AsyncIterator, Sequence
+from dataclasses import dataclass
 from functools import partial
 from typing import Any, TypedDict, Unpack
 
@@ -12,26 +12,23 @@ from anyio.abc import TaskGroup
 
 from gateway_client.billing import BudgetSnapshot
 from gateway_client.client.blocking import SyncComputeClient
-from gateway_client.client.compute import ComputeClient
 from gateway_client.client.handles import EnvironmentRef
 from gateway_client.client.lazy import LazyEnvironment
 from gateway_client.client.threads import in_own_thread
 from gateway_client.contract import paths
 from gateway_client.contract.admin import routes
-from gateway_client.contract.commands import ExecuteCommandResponse
+from gateway_client.contract.egress import EgressPolicy
 from gateway_client.contract.environments import (
     BackendPolicy,
-    DestroyEnvironmentResponse,
-    InputObject,
 )
 from gateway_client.contract.errors import (
     ArtifactLimitExceeded,
     ArtifactUploadFailed,
-    ComputeUnavailable,
     ExecServiceError,
 )
-from gateway_client.gateway.closing import Closed, Closer
+from gateway_client.gateway.closing import Closer
 from gateway_client.gateway.leases import Leases, reference_to
+from gateway_client.gateway.turn import Turn, TurnResult
 from gateway_client.storage.places import Scope, key_segment
 
 log = logging.getLogger(__name__)
@@ -49,43 +46,10 @@ class TurnOptions(TypedDict, total=False):
     env: dict[str, str]
     output_paths: list[str]
     allow_partial: bool
-
-
-@dataclass
-class TurnResult(Closed):
-    environment_id: str | None = None
-    """None if the turn needed no environment."""
-    ended: DestroyEnvironmentResponse | None = None
-    """The service's account of usage, deletions and skipped files."""
-
-
-@dataclass
-class Turn:
-    budget: BudgetSnapshot
-    inputs: list[InputObject]
-    sandbox: LazyEnvironment
-    """For ContainerSandboxBackend, and for other code in threads."""
-    compute: ComputeClient
-    result: TurnResult = field(default_factory=TurnResult)
-    """Filled in when the block ends."""
-
-    async def environment(self) -> EnvironmentRef:
-        """For the methods of `compute`. The first call makes it."""
-        with self._counting_outages():
-            return await in_own_thread(self.sandbox.get)
-
-    async def execute(self, command: str, **options: Any) -> ExecuteCommandResponse:
-        environment = await self.environment()
-        with self._counting_outages():
-            return await self.compute.execute_command(environment, command, **options)
-
-    @contextlib.contextmanager
-    def _counting_outages(self) -> Iterator[None]:
-        try:
-            yield
-        except ComputeUnavailable:
-            self.sandbox.outages += 1
-            raise
+    egress_policy: EgressPolicy | None
+    egress_allowlist: list[str] | None
+    sync_interval_seconds: float | None
+    """What was synced is registered at the end, even if the sandbox is lost."""
 
 
 @dataclass(frozen=True)
@@ -159,8 +123,11 @@ class Turns:
             backend_policy=options.get("backend_policy", "auto"),
             image_ref=options.get("image_ref"),
             env=options.get("env", {}),
+            egress_policy=options.get("egress_policy"),
+            egress_allowlist=options.get("egress_allowlist"),
+            sync_interval_seconds=options.get("sync_interval_seconds"),
         )
-        return Turn(budget, inputs, sandbox, self.closer.compute)
+        return Turn(budget, inputs, sandbox, self.closer.compute, scope, self.closer, self.leases)
 
     async def _end(
         self, scope: Scope, budget: BudgetSnapshot, turn: Turn | None, allow_partial: bool

@@ -6,6 +6,7 @@ which is registered again is still known.
 """
 
 import json
+import re
 import secrets
 from dataclasses import dataclass
 from datetime import datetime
@@ -17,6 +18,7 @@ from gateway_client.database.tables import files
 from gateway_client.storage.places import Scope
 
 Source = Literal["upload", "agent", "artifact", "import"]
+_ARTIFACT_KEY = re.compile(r"(art_[0-9a-f]{32})(?:-\d+)?$")
 
 
 @dataclass(frozen=True)
@@ -52,6 +54,12 @@ class FileRecord:
     def conflict_of(self) -> str | None:
         """For a conflict copy, the path that it was meant for."""
         return self.metadata.get("conflict_of")
+
+    @property
+    def lineage(self) -> str | None:
+        """What the versions of one file that one environment published have in common."""
+        found = _ARTIFACT_KEY.search(self.object_key)
+        return found[1] if found else None
 
     def is_current(self, now: datetime) -> bool:
         return self.status == "active" and not (self.expires_at and self.expires_at <= now)

@@ -171,6 +171,7 @@ class StorageService:
         artifacts: Sequence[Artifact],
         deleted_file_ids: Sequence[str | None] = (),
         *,
+        withdrawn_artifact_ids: Sequence[str] = (),
         project_id: str | None = None,
     ) -> list[FileRecord]:
         """Record a turn's results and deletions, all or none. A repeat adds no second copy."""
@@ -188,10 +189,16 @@ class StorageService:
         def register() -> list[FileRecord]:
             changes = [change(artifact) for artifact in artifacts]
             return self._database.run(
-                tree.merge_all, scope, changes, deleted_file_ids, self._clock()
+                tree.merge_all,
+                scope,
+                changes,
+                deleted_file_ids,
+                withdrawn_artifact_ids,
+                self._clock(),
             )
 
-        return await run_sync(register) if artifacts or deleted_file_ids else []
+        has_changes = artifacts or deleted_file_ids or withdrawn_artifact_ids
+        return await run_sync(register) if has_changes else []
 
     async def clean_up(self) -> int:
         """Expire files, remove the objects of those long deleted, and say how many that was."""

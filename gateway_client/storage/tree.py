@@ -41,6 +41,7 @@ class Tree:
         self._connection = connection
         self._now = now
         self._by_path: dict[str, FileRecord] = {}
+        self._by_lineage: dict[str | None, FileRecord] = {}
         self._folders: Counter[str] = Counter()
         self._changed: dict[str, FileRecord] = {}
         self.stored_ids: set[str] = set()
@@ -71,14 +72,20 @@ class Tree:
 
     def merge(self, change: Change) -> FileRecord:
         """It replaces only the version that it was made from. Otherwise both are kept."""
-        new, path = change.new, change.new.logical_path
+        new, base_file_id = change.new, change.base_file_id
+        if synced := self._by_lineage.get(new.lineage):
+            # It follows that version, even to where a conflict has put it.
+            noted = json.dumps(synced.metadata | new.metadata)
+            new = replace(new, logical_path=synced.logical_path, metadata_json=noted)
+            base_file_id = synced.file_id
+        path = new.logical_path
         old, obstacle = self._by_path.get(path), self._obstacle(path)
         if old and old.sha256 == new.sha256:
             self._changed[new.file_id] = replace(
                 new, version=old.version, status="deleted", updated_at=self._now
             )
             return old
-        if obstacle or change.base_file_id != (old.file_id if old else None):
+        if obstacle or base_file_id != (old.file_id if old else None):
             beside = conflict_path(
                 path, obstacle or path, f"{self._now:%Y-%m-%d} {secrets.token_hex(3)}"
             )
@@ -91,6 +98,11 @@ class Tree:
         wanted = set(file_ids)
         for record in [each for each in self._by_path.values() if each.file_id in wanted]:
             self._retire(record)
+
+    def withdraw(self, lineages: Iterable[str]) -> None:
+        for lineage in lineages:
+            if synced := self._by_lineage.get(lineage):
+                self._retire(synced)
 
     def at(self, path: str) -> FileRecord | None:
         return self._by_path.get(path)
@@ -111,10 +123,13 @@ class Tree:
 
     def _enter(self, record: FileRecord) -> None:
         self._by_path[record.logical_path] = record
+        if record.lineage:
+            self._by_lineage[record.lineage] = record
         self._folders.update(paths.ancestors(record.logical_path))
 
     def _retire(self, record: FileRecord) -> None:
         del self._by_path[record.logical_path]
+        self._by_lineage.pop(record.lineage, None)
         self._folders.subtract(paths.ancestors(record.logical_path))
         self._changed[record.file_id] = replace(record, status="deleted", updated_at=self._now)
 
@@ -145,6 +160,7 @@ def merge_all(
     thread: Scope,
     changes: Sequence[Change],
     deleted_file_ids: Sequence[str | None],
+    withdrawn: Sequence[str],
     now: datetime,
 ) -> list[FileRecord]:
     """A turn's results. An object that was merged before is passed over."""
@@ -156,6 +172,7 @@ def merge_all(
         known |= {each.object_key: each for each in records.fetch(connection, query)}
     for tree in trees.values():
         tree.delete(deleted_file_ids)
+        tree.withdraw(withdrawn)
     merged = []
     for change in changes:
         tree, key = trees[change.new.scope.root], change.new.object_key

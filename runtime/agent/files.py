@@ -6,7 +6,6 @@ other's changes.
 
 from __future__ import annotations
 
-import contextlib
 import errno
 import heapq
 import os
@@ -14,7 +13,7 @@ import stat
 
 from gateway_client.contract import paths
 from gateway_client.contract.errors import EditMismatch, FileTooLarge, NotText, WrongFileType
-from runtime.agent import confine, places
+from runtime.agent import confine
 from runtime.agent.diff import replacement_diff
 from runtime.agent.disk import Disk
 from runtime.agent.loop import Loop
@@ -24,7 +23,7 @@ from runtime.agent.records import Reply
 MAX_LISTING_CHARACTERS = 300_000
 _MAX_PAGED_FILE_BYTES = 2**30
 _BLOCK_BYTES = 2**18
-_DRAFT = ".exec-draft-"
+DRAFT_PREFIX = ".exec-draft-"
 
 
 class Files:
@@ -111,12 +110,6 @@ class Files:
             confine.write_part(path, offset, chunk, executable)
         return {}, b""
 
-    async def link_input(self, _: bytes, path: str) -> Reply:
-        with confine.explained(path), confine.parent_of(path, create=True) as (directory, name):
-            with contextlib.suppress(FileExistsError):
-                os.symlink(places.INPUTS + path, name, dir_fd=directory)
-        return {}, b""
-
     async def _count_lines(self, fd: int, size: int, skip: int) -> tuple[int, int]:
         """The number of lines, and where the first after `skip` begins."""
         total = start = 0
@@ -176,13 +169,13 @@ def mode_to_keep(directory: int, name: str) -> int | None:
 
 def draft_beside_root(real: str, token: str) -> str:
     """On the same mount as `real`, in a folder that exists whether or not its own does."""
-    return f"/{real.split('/')[1]}/{_DRAFT}{token}"
+    return f"/{real.split('/')[1]}/{DRAFT_PREFIX}{token}"
 
 
 def _replace(real: str, content: bytes) -> None:
     with confine.parent_of(real, create=True) as (directory, name):
         mode = mode_to_keep(directory, name)
-        draft = _DRAFT + os.urandom(8).hex()
+        draft = DRAFT_PREFIX + os.urandom(8).hex()
         fd = os.open(draft, os.O_WRONLY | os.O_CREAT | os.O_EXCL, 0o644, dir_fd=directory)
         try:
             with open(fd, "wb") as file:

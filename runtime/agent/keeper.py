@@ -18,6 +18,7 @@ import resource
 import signal
 import socket
 import struct
+from collections.abc import Callable, Collection
 
 from runtime.agent import linux, processes
 from runtime.agent.loop import Event, Loop
@@ -29,7 +30,29 @@ _NICENESS = 10
 _KILLED = 128 + signal.SIGKILL
 
 _REPORT = struct.Struct("Bi")
-_ENDED_ALONE, _ENDED_WITH_CHILDREN, _BAD_CWD, _NOT_SPAWNED = range(4)
+_ENDED_ALONE, _ENDED_WITH_CHILDREN, _BAD_CWD, _NOT_SPAWNED, _STARTED = range(5)
+
+
+class Job:
+    def __init__(
+        self, program: str, arguments: list[str], cwd: str, variables: dict[str, str]
+    ) -> None:
+        self.program = program
+        self.arguments = arguments
+        self.cwd = cwd
+        self.variables = variables
+        # With a callback, the keeper also reports the start, and `pid` is set by then.
+        self.on_start: Callable[[], None] | None = None
+        self.pid = 0
+
+    def encode(self) -> bytes:
+        fields = (self.program, self.arguments, self.cwd, self.variables, bool(self.on_start))
+        return json.dumps(fields).encode()
+
+    def note_start(self, pid: int) -> None:
+        self.pid = pid
+        if self.on_start:
+            self.on_start()
 
 
 class BadWorkingDirectory(OSError):
@@ -51,17 +74,18 @@ class Keeper:
         self.is_reusable = True
         self._is_alive = True
         self._is_frozen = False
+        self._job: Job | None = None
         self._report = (_ENDED_WITH_CHILDREN, _KILLED)
         self._reported = Event()
         self._reported.set()
         loop.watch(self._socket.fileno(), self._read_report)
         children.watch(self.pid, self._on_change)
 
-    async def run(self, job: dict[str, object], stdin: int, stdout: int, stderr: int) -> int:
+    async def run(self, job: Job, stdin: int, stdout: int, stderr: int) -> int:
         """Return the exit code of the job's shell."""
         self._report = (_ENDED_WITH_CHILDREN, _KILLED)
-        self._reported = Event()
-        job_fd = memory_file(json.dumps(job).encode())
+        self._job, self._reported = job, Event()
+        job_fd = memory_file(job.encode())
         try:
             with contextlib.suppress(ConnectionError):
                 socket.send_fds(self._socket, [b"."], [job_fd, stdin, stdout, stderr])
@@ -78,17 +102,20 @@ class Keeper:
             )
         return number
 
-    async def kill_tree(self) -> None:
+    def tree(self, table: list[processes.Process], spared: Collection[int] = ()) -> set[int]:
+        """All below it, but for the processes in `spared` and their descendants."""
+        below = processes.descended_from([self.pid], table) - {self.pid}
+        return below - processes.with_descendants(below.intersection(spared), table)
+
+    async def kill_tree(self, spared: Collection[int]) -> None:
         # A frozen keeper still adopts orphans, so none escapes while the tree is cut down.
         self._is_frozen = True
         self.is_reusable = False
         self._signal(signal.SIGSTOP)
-        await self._children.kill(
-            lambda table: processes.descended_from([self.pid], table) - {self.pid}
-        )
+        await self._children.kill(lambda table: self.tree(table, spared))
         # A keeper that was frozen as soon as it was forked leads no session yet.
         self._signal(signal.SIGKILL)
-        await self._children.kill(lambda table: processes.descended_from([self.pid], table))
+        await self._children.kill(lambda table: self.tree(table, spared))
 
     def dismiss(self) -> None:
         self.is_reusable = False
@@ -109,8 +136,13 @@ class Keeper:
             self._loop.unwatch(self._socket.fileno())
             self.dismiss()
             return
-        self._report = _REPORT.unpack(message)
-        if self._report[0] == _ENDED_WITH_CHILDREN:
+        kind, number = _REPORT.unpack(message)
+        if kind == _STARTED and self._job:
+            self._job.note_start(number)
+            self._read_report()
+            return
+        self._report = (kind, number)
+        if kind == _ENDED_WITH_CHILDREN:
             self.is_reusable = False
         self._reported.set()
 
@@ -132,9 +164,10 @@ class Keeper:
             for process in processes.snapshot()
             if process.session == self.pid and process.group == process.pid and process.parent == 1
         ]
-        if leaders:
+        if leaders and self._job and not self._is_frozen:
             shell = min(leaders, key=lambda process: (process.started, process.pid))
             self._children.watch(shell.pid, self._on_shell_change)
+            self._job.note_start(shell.pid)
         else:
             self._reported.set()
 
@@ -162,23 +195,23 @@ def _serve(agent: socket.socket, rlimits: dict[int, int]) -> None:
     linux.die_first_for_memory()
     os.set_inheritable(agent.fileno(), False)
     while fds := socket.recv_fds(agent, 1, 4)[1]:
-        kind, number = _run_job(*fds)
+        kind, number = _run_job(agent, *fds)
         agent.send(_REPORT.pack(kind, number))
         if kind == _ENDED_WITH_CHILDREN:
             return
 
 
-def _run_job(job_fd: int, *streams: int) -> tuple[int, int]:
+def _run_job(agent: socket.socket, job_fd: int, *streams: int) -> tuple[int, int]:
     with open(job_fd, "rb", buffering=0) as file:
-        job = json.loads(file.read())
+        program, arguments, cwd, variables, reports_start = json.loads(file.read())
     failure = _BAD_CWD
     try:
-        os.chdir(job["cwd"])
+        os.chdir(cwd)
         failure = _NOT_SPAWNED
         shell = os.posix_spawn(
-            SHELL,
-            [os.path.basename(SHELL), "-c", "--", job["command"]],
-            job["env"],
+            program,
+            arguments,
+            variables,
             file_actions=[
                 *((os.POSIX_SPAWN_DUP2, fd, standard) for standard, fd in enumerate(streams)),
                 *((os.POSIX_SPAWN_CLOSE, fd) for fd in streams),
@@ -192,6 +225,8 @@ def _run_job(job_fd: int, *streams: int) -> tuple[int, int]:
     finally:
         for fd in streams:
             os.close(fd)
+    if reports_start:
+        agent.send(_REPORT.pack(_STARTED, shell))
     # Looking before reaping lets a signal from the shell strike while its status is still there
     # for the agent to take over.
     while (ended := os.waitid(os.P_ALL, 0, os.WEXITED | os.WNOWAIT)) and ended.si_pid != shell:

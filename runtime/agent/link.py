@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import json
 import os
 import select
@@ -52,18 +53,35 @@ async def _unknown_operation(*_: object, **__: object) -> Reply:
     raise errors.InternalError("this environment began under an older version, which lacks this")
 
 
-def dial(loop: Loop, answer: Answer, pause: float = _FIRST_REDIAL_SECONDS) -> None:
-    """On the daemon's own host: call it, and call again whenever it goes away."""
+def listen_for_proxy() -> socket.socket:
+    """The daemon accepts on this, so no traffic passes through the agent.
+
+    The agent holds it too, so callers wait in its backlog while the daemon restarts.
+    """
+    listener = socket.socket()
+    listener.bind(("127.0.0.1", places.PROXY_PORT))
+    listener.listen(1024)
+    return listener
+
+
+def dial(
+    loop: Loop, answer: Answer, proxy: socket.socket | None, pause: float = _FIRST_REDIAL_SECONDS
+) -> None:
+    """On the daemon's own host: call it, and call again whenever it goes away.
+
+    The first byte is not part of a frame. It carries the proxy's socket, if there is one.
+    """
 
     def dial_again(seconds: float = _FIRST_REDIAL_SECONDS) -> None:
         longer = min(seconds * 1.2, _LAST_REDIAL_SECONDS)
-        loop.call_later(seconds, lambda: dial(loop, answer, longer))
+        loop.call_later(seconds, lambda: dial(loop, answer, proxy, longer))
 
-    with socket.socket(socket.AF_UNIX) as daemon:
+    with socket.socket(socket.AF_UNIX) as daemon, contextlib.suppress(OSError):
         daemon.setblocking(False)
-        if daemon.connect_ex(places.SOCKET) == 0:
-            Connection(loop, os.dup(daemon.fileno()), daemon.detach(), answer, dial_again)
-            return
+        daemon.connect(places.SOCKET)
+        socket.send_fds(daemon, [b"."], [proxy.fileno()] if proxy else [])
+        Connection(loop, os.dup(daemon.fileno()), daemon.detach(), answer, dial_again)
+        return
     if not os.path.exists(places.BUNDLE):
         raise SystemExit("the sandbox's folder was deleted")
     dial_again(pause)

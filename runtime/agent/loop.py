@@ -90,3 +90,29 @@ class Loop:
             return None
         seconds = min(due for due, _ in self._timers.values()) - time.monotonic()
         return min(max(seconds, 0), 3600) * 1000
+
+
+class Signal:
+    """For waiting until a condition holds. Whoever may have changed it calls `send`."""
+
+    def __init__(self, loop: Loop) -> None:
+        self._loop = loop
+        self._waiting: set[Event] = set()
+
+    def send(self) -> None:
+        for event in self._waiting:
+            event.set()
+
+    async def until(self, condition: Callable[[], object], seconds: float = float("inf")) -> bool:
+        """False if the time ran out first."""
+        deadline = time.monotonic() + seconds
+        while not condition():
+            if (left := deadline - time.monotonic()) <= 0:
+                return False
+            event = Event()
+            timer = self._loop.call_later(left, event.set)
+            self._waiting.add(event)
+            await event
+            self._waiting.remove(event)
+            self._loop.cancel(timer)
+        return True

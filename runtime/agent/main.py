@@ -6,10 +6,11 @@ import os
 import resource
 import signal
 
-from gateway_client.contract import errors, paths
-from runtime.agent import confine, gauges, link, linux, places
+from gateway_client.contract import paths
+from runtime.agent import gauges, link, linux, places
 from runtime.agent.commands import Commands
 from runtime.agent.disk import Disk
+from runtime.agent.execution import Execution
 from runtime.agent.files import Files
 from runtime.agent.keeper import SHELL
 from runtime.agent.loop import Loop
@@ -25,16 +26,18 @@ _HELPER_PROCESSES = 2
 
 
 class Agent:
-    def __init__(self, loop: Loop, unseen_processes: int) -> None:
+    def __init__(self, loop: Loop, unseen_processes: int, own_variables: dict[str, str]) -> None:
         self._loop = loop
         children = Processes(loop)
         self._commands = Commands(loop, children, unseen_processes)
         self._disk = Disk(loop, self._commands)
         self._records = Records(f"{places.STATE}/keys")
-        self._owes_restart_notice = self._records.has_predecessor
-        self._variables: dict[str, str] = {}
+        self._execution = execution = Execution(
+            loop, self._commands, self._disk, self._records.has_predecessor
+        )
+        self._own_variables = own_variables
         self._deadline: object = None
-        self._is_halted = self._has_had_a_user = False
+        self._has_had_a_user = False
         files, searches, outputs = Files(loop, self._disk), Searches(loop, children), Outputs(loop)
         reshaping, streams = Reshaping(loop, self._disk), Streams(loop, self._disk)
         operations: link.Operations = {
@@ -42,7 +45,16 @@ class Agent:
             "inspect": self._inspect,
             "measure": self._measure,
             "halt": self._halt,
-            "run": self._run,
+            "run": execution.run,
+            "start": execution.start,
+            "list_commands": execution.background.list_commands,
+            "read_output": execution.background.read,
+            "send_input": execution.background.send_input,
+            "wait": execution.background.wait,
+            "cancel": execution.background.cancel,
+            "await_quiet": execution.background.await_quiet,
+            "run_in_session": execution.run_in_session,
+            "close_session": execution.sessions.close,
             "read_lines": files.read_lines,
             "read_bytes": files.read_bytes,
             "write": files.write,
@@ -58,7 +70,8 @@ class Agent:
             "describe": streams.describe,
             "read_part": streams.read_part,
             "write_input": files.write_input,
-            "link_input": files.link_input,
+            "finish_input": streams.finish_input,
+            "link_input": streams.link_input,
             "scan": outputs.scan,
             "read_chunk": outputs.read_chunk,
             "hash_file": outputs.hash_file,
@@ -67,7 +80,7 @@ class Agent:
 
     async def _once(self, key: str, fingerprint: str, work: link.Work) -> Reply:
         async def if_running() -> Reply:
-            self._require_running()
+            self._execution.require_running()
             return await work()
 
         return await self._records.once(key, fingerprint, if_running)
@@ -81,13 +94,13 @@ class Agent:
         floor_bytes: int,
         processes: int | None,
     ) -> Reply:
-        # Without SHELL, bash looks its user up at every start.
-        self._variables = {"SHELL": SHELL, **os.environ, **variables}
+        execution = self._execution
+        execution.variables = {**self._own_variables, **variables}
         self._disk.quota, self._disk.floor = disk_bytes, floor_bytes
         self._commands.rlimits = {resource.RLIMIT_FSIZE: disk_bytes, resource.RLIMIT_CORE: 0}
         if processes:
             self._commands.rlimits[resource.RLIMIT_NPROC] = processes
-        if not self._is_halted:
+        if not execution.is_halted and not execution.started_count:
             self._commands.prepare()
         self._loop.cancel(self._deadline)
         if seconds_left is not None:
@@ -95,7 +108,11 @@ class Agent:
             self._deadline = self._loop.call_later(
                 seconds_left, lambda: self._loop.start(self._halt(b"", "timeout"))
             )
-        return {"commands_started": self._commands.started_count}, b""
+        return {
+            "commands_started": execution.started_count,
+            "background_count": execution.background.running_count,
+            "is_halted": execution.is_halted,
+        }, b""
 
     async def _inspect(self, _: bytes) -> Reply:
         """Whether the sandbox is fit to be given to its first user."""
@@ -108,56 +125,13 @@ class Agent:
 
     async def _halt(self, _: bytes, ending: str) -> Reply:
         """End all user code for good. The files stay readable."""
-        self._is_halted = True
+        self._execution.is_halted = True
         await self._commands.kill_all(ending)
         return {}, b""
 
-    async def _run(
-        self,
-        stdin: bytes,
-        command: str,
-        cwd: str,
-        variables: dict[str, str],
-        timeout: float,
-        max_output: int,
-        restart_is_known: bool = False,
-    ) -> Reply:
-        # A command may rely on a background process, so the caller hears of a restart first.
-        must_tell = self._owes_restart_notice and not restart_is_known
-        self._owes_restart_notice = False
-        if must_tell:
-            raise errors.SandboxRestarted(
-                "the sandbox died and was restarted with its files; its processes were lost."
-                " This command was not run: send it again"
-            )
-        await self._disk.refresh()
-        self._require_running()
-        self._disk.watch()
-        may_write = not self._disk.is_full
-        job: dict[str, object] = {
-            "command": command,
-            "cwd": confine.resolve(cwd),
-            "env": {**self._variables, **variables},
-        }
-        ended = await self._commands.run(job, stdin, timeout, max_output, may_write)
-        await self._disk.refresh()
-        result: dict[str, object] = {
-            "exit_code": ended.exit_code,
-            "ending": ended.ending,
-            "stdout_size": len(ended.stdout),
-            "truncated": ended.truncated,
-            "memory_ran_out": ended.memory_ran_out,
-            "cleared_background": ended.cleared_background,
-            "disk_full": self._disk.is_full or (not may_write and ended.exit_code != 0),
-        }
-        return result, ended.stdout + ended.stderr
 
-    def _require_running(self) -> None:
-        if self._is_halted:
-            raise errors.EnvironmentNotRunning("the environment is stopping")
-
-
-def main(is_in_pod: bool = False) -> None:
+def main(network: str) -> None:
+    """`network` is "pod", "direct" or "proxy"."""
     # The agent signals every process that it can see, which is only safe in a sandbox of its own.
     if os.getpid() != 1:
         raise SystemExit("the agent must be PID 1 of its sandbox")
@@ -167,8 +141,21 @@ def main(is_in_pod: bool = False) -> None:
     signal.signal(signal.SIGINT, signal.SIG_DFL)
     os.umask(0o022)
     loop = Loop()
-    if is_in_pod:
-        link.take_from_helper(loop, Agent(loop, _HELPER_PROCESSES).answer)
+    variables = _own_variables(has_proxy=network == "proxy")
+    if network == "pod":
+        link.take_from_helper(loop, Agent(loop, _HELPER_PROCESSES, variables).answer)
     else:
-        link.dial(loop, Agent(loop, 0).answer)
+        proxy = link.listen_for_proxy() if network == "proxy" else None
+        link.dial(loop, Agent(loop, 0, variables).answer, proxy)
     loop.run()
+
+
+def _own_variables(has_proxy: bool) -> dict[str, str]:
+    # Without SHELL, bash looks its user up at every start.
+    variables = {"SHELL": SHELL, **os.environ}
+    variables["PATH"] = f"{places.HOME}/.local/bin:{variables.get('PATH', os.defpath)}"
+    if has_proxy:
+        url, own_names = f"http://127.0.0.1:{places.PROXY_PORT}", "localhost,127.0.0.1,::1,sandbox"
+        for name, value in {"http_proxy": url, "https_proxy": url, "no_proxy": own_names}.items():
+            variables[name] = variables[name.upper()] = value
+    return variables

@@ -1,6 +1,7 @@
-"""Lists and reads an environment's outputs, once its user code has been stopped.
+"""Lists and reads an environment's outputs.
 
-Modes are opened up on the way: a result is not given up because a command made it unreadable.
+Once user code has been stopped, modes are opened up on the way: a result is not given up because
+a command made it unreadable. While it still runs, nothing is changed.
 """
 
 from __future__ import annotations
@@ -10,6 +11,7 @@ import fnmatch
 import os
 import re
 import stat
+import time
 from collections.abc import Iterator
 
 from gateway_client.contract import paths
@@ -23,6 +25,8 @@ from runtime.agent.records import Reply
 _VIRTUAL_ENVIRONMENT_PARTS = ("bin", "include", "lib", "lib64", "share", "pyvenv.cfg")
 
 _BLOCK_BYTES = 2**18
+# File times are coarse, so a file this new could change again and keep them.
+_SETTLED_SECONDS = 2
 
 Found = dict[str, object]
 
@@ -33,7 +37,9 @@ class Outputs:
         self._scan: Iterator[Found | None] = iter(())
         self._next_page = 0
 
-    async def scan(self, _: bytes, roots: list[str], excluded: list[str], page: int) -> Reply:
+    async def scan(
+        self, _: bytes, roots: list[str], excluded: list[str], page: int, is_live: bool
+    ) -> Reply:
         """Page 0 starts a new scan."""
         if page == 0:
             # A mount whose folder was deleted on the host looks empty, which would read as the
@@ -41,7 +47,7 @@ class Outputs:
             if any(os.stat(root).st_nlink == 0 for root in paths.OUTPUT_ROOTS):
                 raise SystemExit("the workspace was deleted on the host")
             names = re.compile("|".join(map(fnmatch.translate, excluded)) or "(?!)")
-            self._scan = (found for root in roots for found in _scan_root(root, names))
+            self._scan = (found for root in roots for found in _scan_root(root, names, is_live))
         elif page != self._next_page:
             raise InternalError("a page of the list of outputs was lost")
         self._next_page = page + 1
@@ -60,9 +66,9 @@ class Outputs:
         with confine.explained("the file"), open(_open(source), "rb", buffering=0) as file:
             return {}, os.pread(file.fileno(), size, offset)
 
-    async def hash_file(self, _: bytes, source: str) -> Reply:
+    async def hash_file(self, _: bytes, source: str, size: int) -> Reply:
+        """Of the first `size` bytes."""
         with confine.explained("the file"), open(_open(source), "rb", buffering=0) as file:
-            size = os.fstat(file.fileno()).st_size
             return {"sha256": await sha256_of(self._loop, file.fileno(), size)}, b""
 
 
@@ -80,11 +86,11 @@ def _open(source: str) -> int:
     return confine.open_file(os.fsdecode(source.encode("latin-1")))
 
 
-def _scan_root(root: str, excluded: re.Pattern[str]) -> Iterator[Found | None]:
+def _scan_root(root: str, excluded: re.Pattern[str], is_live: bool) -> Iterator[Found | None]:
     """None marks a folder, so that the caller can pause in a tree that holds nothing else."""
     for folder in paths.ancestors(root):
         with contextlib.suppress(OSError):
-            if not os.access(folder, os.X_OK):
+            if not is_live and not os.access(folder, os.X_OK):
                 os.chmod(folder, 0o700)
     try:
         real = confine.resolve(root)
@@ -93,8 +99,8 @@ def _scan_root(root: str, excluded: re.Pattern[str]) -> Iterator[Found | None]:
         elif any(excluded.match(name) for name in real.split("/")[2:]):
             yield _found(root, "excluded" if os.path.lexists(real) else "not_found")
         else:
-            for entry in walk.walk(real, root, walk.UNLOCK):
-                yield _classify(entry, real + entry.path[len(root) :], excluded)
+            for entry in walk.walk(real, root, walk.REPORT if is_live else walk.UNLOCK):
+                yield _classify(entry, real + entry.path[len(root) :], excluded, is_live)
     except InvalidPath:
         yield _found(root, "symlink")
     except (FileNotFoundError, NotADirectoryError):
@@ -103,7 +109,9 @@ def _scan_root(root: str, excluded: re.Pattern[str]) -> Iterator[Found | None]:
         yield _found(root, "unreadable")
 
 
-def _classify(entry: walk.Entry, real: str, excluded: re.Pattern[str]) -> Found | None:
+def _classify(
+    entry: walk.Entry, real: str, excluded: re.Pattern[str], is_live: bool
+) -> Found | None:
     if entry.status is None:
         return _found(entry.path, "unreadable")
     if excluded.match(entry.name) or _is_in_virtual_environment(entry):
@@ -116,12 +124,16 @@ def _classify(entry: walk.Entry, real: str, excluded: re.Pattern[str]) -> Found 
         return _found(entry.path, "symlink" if stat.S_ISLNK(mode) else "special_file")
     if len(paths.escape_path(entry.path).encode()) > paths.MAX_PATH_BYTES:
         return _found(entry.path, "path_too_long")
-    if not mode & stat.S_IRUSR:
+    if not is_live and not mode & stat.S_IRUSR:
         with contextlib.suppress(OSError):
             os.chmod(entry.name, 0o600, dir_fd=entry.directory)
     # JSON cannot carry the bytes of every name, but it can carry them read as Latin-1.
     source = os.fsencode(real).decode("latin-1")
-    return {**_found(entry.path, "file"), "size": entry.status.st_size, "source": source}
+    status = entry.status
+    found = {**_found(entry.path, "file"), "size": status.st_size, "source": source}
+    if is_live and status.st_ctime < time.time() - _SETTLED_SECONDS:
+        found["stamp"] = f"{status.st_ino} {status.st_size} {status.st_ctime_ns}"
+    return found
 
 
 def _is_in_virtual_environment(entry: walk.Entry) -> bool:

@@ -1,6 +1,7 @@
-"""Where a backend mounts the service's own folders in a sandbox."""
+"""Where a backend mounts the service's own folders in a sandbox, and where its proxy is."""
 
 HOME = "/home/sandbox"
+PROXY_PORT = 3128
 
 # Read-only: the agent's code and the socket that it dials.
 CONTROL = "/.exec/control"

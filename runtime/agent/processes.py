@@ -45,11 +45,15 @@ def snapshot() -> list[Process]:
 def descended_from(sessions: Iterable[int], table: list[Process]) -> set[int]:
     """The members of these sessions, and their descendants in any session."""
     wanted = set(sessions)
+    return with_descendants((each.pid for each in table if each.session in wanted), table)
+
+
+def with_descendants(roots: Iterable[int], table: list[Process]) -> set[int]:
     children: dict[int, list[int]] = {}
     for process in table:
         children.setdefault(process.parent, []).append(process.pid)
     found: set[int] = set()
-    unvisited = [process.pid for process in table if process.session in wanted]
+    unvisited = list(roots)
     while unvisited:
         pid = unvisited.pop()
         if pid not in found:

@@ -11,11 +11,11 @@ from collections.abc import Callable, Iterator
 
 from gateway_client.contract import errors, paths
 from runtime.agent import confine, linux, processes, walk
-from runtime.agent.commands import Capture
 from runtime.agent.files import MAX_LISTING_CHARACTERS
 from runtime.agent.frames import MAX_JSON_BYTES
 from runtime.agent.globs import Glob
 from runtime.agent.loop import Event, Loop
+from runtime.agent.pipes import Head, Output
 from runtime.agent.processes import Processes
 from runtime.agent.records import Reply
 
@@ -68,7 +68,8 @@ class Searches:
         return await self._in_child(search, path, limit, timeout)
 
     async def _in_child(self, search: Search, path: str, limit: int, timeout: float) -> Reply:
-        output = Capture(self._loop, MAX_JSON_BYTES)
+        found = Head(MAX_JSON_BYTES)
+        output = Output(self._loop, found.add)
 
         def child() -> None:
             linux.set_name("exec-search")
@@ -86,8 +87,9 @@ class Searches:
         timer = self._loop.call_later(timeout, lambda: processes.send(pid, signal.SIGKILL))
         await ended
         self._loop.cancel(timer)
+        output.finish()
         try:
-            answer = json.loads(output.finish())
+            answer = json.loads(found.kept)
         except ValueError:
             raise errors.SearchAborted(
                 f"the search was killed or passed its limit of {timeout:g} s;"

@@ -1,12 +1,13 @@
-"""Files too large for one frame. An upload grows in a draft, which then replaces its target."""
+"""Files too large for one frame, and inputs. Each grows in a draft, which replaces its target."""
 
 from __future__ import annotations
 
 import contextlib
 import os
+import stat
 
-from gateway_client.contract.errors import ChecksumMismatch
-from runtime.agent import confine
+from gateway_client.contract.errors import ChecksumMismatch, FileExists
+from runtime.agent import confine, places
 from runtime.agent.disk import Disk
 from runtime.agent.files import draft_beside_root, mode_to_keep, size_within
 from runtime.agent.loop import Loop
@@ -54,6 +55,35 @@ class Streams:
                 os.rename(draft, name, dst_dir_fd=directory)
         return {}, b""
 
+    async def finish_input(
+        self,
+        _: bytes,
+        path: str,
+        upload: str,
+        size: int,
+        executable: bool,
+        replaceable: list[str] | None,
+    ) -> Reply:
+        with confine.explained(path):
+            real = confine.resolve(path, to_write=True)
+            await self._require_replaceable(real, replaceable)
+            await self.finish_upload(b"", path, upload, size)
+            if executable:
+                os.chmod(real, 0o755)
+        return {}, b""
+
+    async def link_input(self, _: bytes, path: str, replaceable: list[str] | None) -> Reply:
+        target = places.INPUTS + path
+        with confine.explained(path), confine.parent_of(path, create=True) as (directory, name):
+            with contextlib.suppress(FileNotFoundError):
+                is_link = stat.S_ISLNK(os.lstat(name, dir_fd=directory).st_mode)
+                if is_link and os.readlink(name, dir_fd=directory) == target:
+                    return {}, b""
+                await self._require_replaceable(path, replaceable)
+                os.unlink(name, dir_fd=directory)
+            os.symlink(target, name, dir_fd=directory)
+        return {}, b""
+
     async def drop_upload(self, _: bytes, upload: str) -> Reply:
         self._drop(upload)
         return {}, b""
@@ -66,6 +96,16 @@ class Streams:
     async def read_part(self, _: bytes, path: str, offset: int, size: int) -> Reply:
         with confine.explained(path), open(confine.open_file(confine.resolve(path)), "rb") as file:
             return {}, os.pread(file.fileno(), size, offset)
+
+    async def _require_replaceable(self, real: str, hashes: list[str] | None) -> None:
+        """With `hashes`, a file that is there must have one of them."""
+        if hashes is None:
+            return
+        with contextlib.suppress(FileNotFoundError), open(confine.open_file(real), "rb") as file:
+            before = os.fstat(file.fileno())
+            found = await sha256_of(self._loop, file.fileno(), before.st_size)
+            if found not in hashes or os.lstat(real).st_ctime_ns != before.st_ctime_ns:
+                raise FileExists(f"{real} was made or changed in the sandbox; pass overwrite")
 
     def _drop(self, upload: str) -> None:
         draft, timer = self._drafts.pop(upload, ("", None))

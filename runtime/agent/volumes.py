@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import os
 import sys
 
@@ -19,6 +20,7 @@ def main() -> None:
         "configure": _nothing_runs,
         "halt": _nothing_runs,
         "write_input": _write_input,
+        "settle_input": _settle_input,
         "scan": outputs.scan,
         "read_chunk": outputs.read_chunk,
         "hash_file": outputs.hash_file,
@@ -42,4 +44,15 @@ async def _nothing_runs(*_: object, **__: object) -> Reply:
 async def _write_input(chunk: bytes, path: str, offset: int, executable: bool) -> Reply:
     with confine.explained(path):
         confine.write_part(path, offset, chunk, executable)
+    return {}, b""
+
+
+async def _settle_input(_: bytes, draft: str, target: str | None) -> Reply:
+    # The draft is gone if this is asked again, after a broken stream.
+    with confine.explained(target or draft), contextlib.suppress(FileNotFoundError):
+        if target is None:
+            os.unlink(draft)
+        else:
+            with confine.parent_of(target, create=True) as (directory, name):
+                os.rename(draft, name, dst_dir_fd=directory)
     return {}, b""

@@ -2,7 +2,7 @@
 
 import contextlib
 import hashlib
-from collections.abc import AsyncIterator, Mapping
+from collections.abc import AsyncIterator, Callable, Mapping
 from typing import NoReturn
 
 import trio
@@ -10,9 +10,10 @@ import trio
 from gateway_client.contract.errors import BackendUnavailable, CapacityExhausted
 from runtime import operations
 from runtime.agent import helper
-from runtime.backend import OutOfReach, SandboxGone, SandboxSpec, WorkspaceLost, WritePart
-from runtime.bundle import agent_bundle
+from runtime.backend import OutOfReach, ReadOnlyWriter, SandboxGone, SandboxSpec, WorkspaceLost
+from runtime.bundle import agent_bundle, agent_version
 from runtime.channel import Channel, ChannelClosed, exchange
+from runtime.egress.policy import Egress
 from runtime.faults import FaultLog, counting_faults
 from runtime.kubernetes import pod_spec, prerequisites
 from runtime.kubernetes.api import Api, Refused
@@ -21,6 +22,7 @@ from runtime.kubernetes.pod_spec import pod_name
 from runtime.kubernetes.pod_state import PodState
 from runtime.kubernetes.pods import Pods
 from runtime.kubernetes.settings import KubernetesSettings, PodOptions
+from runtime.operations import Done, Operation
 from runtime.parallel import in_background
 
 _ATTACH_SECONDS = 15
@@ -66,7 +68,7 @@ class KubernetesBackend:
     async def fingerprint(self, image: str) -> str:
         """The cluster does not say what a tag stands for, so a moved tag goes unnoticed."""
         settings = self._settings.model_dump_json(exclude={"accept_unenforced_limits"})
-        recipe = f"{image} {settings} {self._classes!r}".encode() + agent_bundle()
+        recipe = f"{image} {settings} {self._classes!r} {agent_version()}".encode()
         return hashlib.sha256(recipe).hexdigest()
 
     @counting_faults
@@ -104,8 +106,11 @@ class KubernetesBackend:
             await self._report_end(name, state)
         raise OutOfReach(f"the Pod {name} could not be reached within {_ATTACH_SECONDS} s")
 
+    async def serve_egress(self, sandbox_id: str, egress: Callable[[], Egress]) -> None:
+        """A Pod has the cluster's network, under its NetworkPolicy."""
+
     @contextlib.asynccontextmanager
-    async def writing_read_only(self, sandbox_id: str) -> AsyncIterator[WritePart]:
+    async def writing_read_only(self, sandbox_id: str) -> AsyncIterator[ReadOnlyWriter]:
         """Over a stream of its own, so that the agent has no part in it."""
         opening = trio.Lock()
         channel: Channel | None = None
@@ -120,16 +125,23 @@ class KubernetesBackend:
                     nursery.start_soon(channel.run)
                 return channel
 
-        async def write(path: str, offset: int, chunk: bytes, executable: bool) -> None:
-            arguments = {"path": path, "offset": offset, "executable": executable}
+        async def ask(operation: Operation[Done], chunk: bytes, **arguments: object) -> None:
             for _ in range(_WRITE_ATTEMPTS):
                 with contextlib.suppress(ChannelClosed):
-                    await exchange(await open_channel(), operations.WRITE_INPUT, arguments, chunk)
+                    await exchange(await open_channel(), operation, arguments, chunk)
                     return
             raise OutOfReach("the stream for the read-only inputs keeps breaking")
 
+        async def write(path: str, offset: int, chunk: bytes, executable: bool) -> None:
+            await ask(
+                operations.WRITE_INPUT, chunk, path=path, offset=offset, executable=executable
+            )
+
+        async def settle(draft: str, target: str | None) -> None:
+            await ask(operations.SETTLE_INPUT, b"", draft=draft, target=target)
+
         async with in_background() as nursery:
-            yield write
+            yield ReadOnlyWriter(write, settle)
 
     @counting_faults
     async def kill(self, sandbox_id: str) -> None:

@@ -76,6 +76,9 @@ class KubernetesSettings(Settings):
     """How long it may then take to pull its image and start."""
     max_global_envs: int = Field(default=100, ge=1)
     """Unfinished environments in the cluster, spares included."""
+    egress_policy: Literal["direct", "allow", "deny"] = "direct"
+    """What the namespace's NetworkPolicy amounts to. A request that names a policy is placed here
+    only if it is this one. Unless it is `direct`, the cluster must pass a trial of enforcement."""
     max_gpus: int = Field(default=0, ge=0, le=10_000)
     """How many GPUs they may hold together."""
     priority: int = 10

@@ -2,12 +2,10 @@
 
 import contextlib
 import errno
-import hashlib
 import os
 import shutil
 import socket
-import struct
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from functools import partial
 from pathlib import Path
 
@@ -16,15 +14,15 @@ import trio
 from gateway_client.contract.errors import BackendUnavailable, CapacityExhausted, InvalidPath
 from runtime import layout
 from runtime.agent import places
-from runtime.backend import SandboxGone, SandboxSpec, WorkspaceLost, WritePart
-from runtime.bundle import agent_bundle
+from runtime.backend import ReadOnlyWriter, SandboxGone, SandboxSpec, WorkspaceLost
+from runtime.bundle import agent_version
+from runtime.egress.policy import Egress
+from runtime.egress.proxy import Proxy
 from runtime.faults import FaultLog, counting_faults
-from runtime.local import init
+from runtime.local import agent_socket, init
 from runtime.local.engine import Engine
 from runtime.local.folder import SandboxFolder
 from runtime.local.settings import LocalSettings
-
-_CREDENTIALS = struct.Struct("iII")
 
 
 class LocalBackend:
@@ -36,6 +34,7 @@ class LocalBackend:
         self._settings = settings
         self._root = settings.runtime_root / instance_id
         self._engine = engine
+        self._proxy_listeners: dict[str, socket.socket] = {}
         self.faults = FaultLog(self.backend_type)
 
     @property
@@ -49,8 +48,8 @@ class LocalBackend:
 
     @counting_faults
     async def fingerprint(self, image: str) -> str:
-        agent = hashlib.sha256(agent_bundle()).hexdigest()
-        return f"{await self._engine.image_id(image)} {agent} {self._settings.first_sandbox_uid}"
+        image_id = await self._engine.image_id(image)
+        return f"{image_id} {agent_version()} {self._settings.first_sandbox_uid}"
 
     @counting_faults
     async def start(self, spec: SandboxSpec) -> str:
@@ -76,7 +75,7 @@ class LocalBackend:
         with (
             _as_backend_fault("listen for the agent"),
             init.opened(folder.init_record) as (pid, pidfd),
-            _listening(folder.host_path(places.SOCKET)) as listener,
+            agent_socket.listening(folder.host_path(places.SOCKET)) as listener,
         ):
             async with trio.open_nursery() as nursery:
 
@@ -85,16 +84,25 @@ class LocalBackend:
                     nursery.cancel_scope.cancel()
 
                 nursery.start_soon(stop_when_dead)
-                agent = await _accept_only(listener, pid)
+                agent, proxy_listener = await agent_socket.accept_only(listener, pid)
                 nursery.cancel_scope.cancel()
         if agent is None:
             raise SandboxGone(f"the agent has ended. {folder.last_words()}".strip())
+        if proxy_listener:
+            self._proxy_listeners[sandbox_id] = proxy_listener
         return agent
+
+    async def serve_egress(self, sandbox_id: str, egress: Callable[[], Egress]) -> None:
+        if listener := self._proxy_listeners.pop(sandbox_id, None):
+            with listener:
+                await Proxy(self._settings, egress).serve(listener)
 
     def writing_read_only(
         self, sandbox_id: str
-    ) -> contextlib.AbstractAsyncContextManager[WritePart]:
-        return contextlib.nullcontext(partial(self.write_read_only, sandbox_id))
+    ) -> contextlib.AbstractAsyncContextManager[ReadOnlyWriter]:
+        write = partial(self.write_read_only, sandbox_id)
+        settle = partial(self._settle_read_only, sandbox_id)
+        return contextlib.nullcontext(ReadOnlyWriter(write, settle))
 
     @counting_faults
     async def write_read_only(
@@ -102,13 +110,12 @@ class LocalBackend:
     ) -> None:
         self._require_room()
         write = self._folder(sandbox_id).write_read_only
-        with _as_backend_fault("write a read-only input"):
-            try:
-                await trio.to_thread.run_sync(write, path, offset, chunk, executable)
-            except OSError as error:
-                if error.errno == errno.ENAMETOOLONG:
-                    raise InvalidPath("mount_path: too long for a read-only input") from None
-                raise
+        with _placing_read_only():
+            await trio.to_thread.run_sync(write, path, offset, chunk, executable)
+
+    async def _settle_read_only(self, sandbox_id: str, draft: str, target: str | None) -> None:
+        with _placing_read_only():
+            await trio.to_thread.run_sync(self._folder(sandbox_id).settle_read_only, draft, target)
 
     @counting_faults
     async def kill(self, sandbox_id: str) -> None:
@@ -156,32 +163,14 @@ def _as_backend_fault(action: str) -> Iterator[None]:
 
 
 @contextlib.contextmanager
-def _listening(path: Path) -> Iterator[trio.SocketListener]:
-    """The socket listens only while the agent is awaited, so user code has nothing to call."""
-    try:
-        folder = os.open(path.parent, os.O_PATH)
-    except FileNotFoundError:
-        raise SandboxGone("the sandbox's folder is gone") from None
-    with contextlib.ExitStack() as stack:
-        stack.callback(os.close, folder)
-        plain = stack.enter_context(socket.socket(socket.AF_UNIX))
-        path.unlink(missing_ok=True)
-        # A socket's address ends at 107 bytes, and the folder's own path may be longer.
-        plain.bind(f"/proc/self/fd/{folder}/{path.name}")
-        path.chmod(0o666)
-        plain.listen()
-        yield trio.SocketListener(stack.enter_context(trio.socket.from_stdlib_socket(plain)))
-
-
-async def _accept_only(listener: trio.SocketListener, pid: int) -> trio.SocketStream:
-    while True:
-        with contextlib.suppress(OSError):
-            stream = await listener.accept()
-            peer = stream.getsockopt(socket.SOL_SOCKET, socket.SO_PEERCRED, _CREDENTIALS.size)
-            if _CREDENTIALS.unpack(peer)[0] == pid:
-                return stream
-            stream.socket.close()
-        await trio.sleep(0.002)
+def _placing_read_only() -> Iterator[None]:
+    with _as_backend_fault("write a read-only input"):
+        try:
+            yield
+        except OSError as error:
+            if error.errno == errno.ENAMETOOLONG:
+                raise InvalidPath("mount_path: too long for a read-only input") from None
+            raise
 
 
 async def _delete_tree(path: Path) -> None:

@@ -10,45 +10,53 @@ import trio
 
 from gateway_client.contract.errors import BackendUnavailable
 from runtime.backend import SandboxSpec
-from runtime.bundle import AGENT_COMMAND, AGENT_VARIABLES
+from runtime.bundle import AGENT_VARIABLES, local_agent_command
 from runtime.local.engine import Launched
 from runtime.local.folder import SHARED_MEMORY_BYTES, SandboxFolder
 
 _PATH = "/usr/local/bin:/usr/bin:/bin"
 _SYSTEM_FOLDERS = ("/usr", "/bin", "/sbin", "/lib", "/lib32", "/lib64")
 # Of /etc, only what programs need to start. The rest may hold the host's secrets.
-_SYSTEM_FILES = ("alternatives", "fonts", "ld.so.cache", "localtime", "matplotlibrc", "os-release")
+_SYSTEM_FILES = (
+    *("alternatives", "fonts", "ld.so.cache", "localtime", "matplotlibrc", "os-release"),
+    *("ssl/certs", "pki/tls/certs", "pki/ca-trust/extracted"),
+)
+_CERTIFICATE_FOLDERS = ("ssl", "pki", "pki/tls", "pki/ca-trust")
+# /usr is read-only here, so pip installs under $HOME and cannot break the system.
+_VARIABLES = {"PATH": _PATH, "PIP_BREAK_SYSTEM_PACKAGES": "1", **AGENT_VARIABLES}
 
 
-def bubblewrap_arguments(folder: SandboxFolder) -> list[str]:
+def bubblewrap_arguments(folder: SandboxFolder, has_network: bool) -> list[str]:
+    agent = local_agent_command(has_network)
     arguments = [
-        *("--unshare-pid", "--unshare-net", "--unshare-ipc", "--unshare-uts"),
+        *("--unshare-pid", "--unshare-ipc", "--unshare-uts"),
+        *([] if has_network else ["--unshare-net"]),
         *("--unshare-cgroup-try", "--as-pid-1", "--new-session", "--hostname", "sandbox"),
         *("--cap-drop", "ALL", "--chdir", "/", "--proc", "/proc", "--dev", "/dev"),
         *("--perms", "1777", "--size", str(SHARED_MEMORY_BYTES), "--tmpfs", "/dev/shm"),
     ]
-    for name in ("/etc", "/home", "/.exec"):
+    for name in ("/etc", "/home", "/.exec", *(f"/etc/{each}" for each in _CERTIFICATE_FOLDERS)):
         arguments += ["--perms", "755", "--dir", name]
     for name in _SYSTEM_FOLDERS:
         if Path(name).is_symlink():
             arguments += ["--symlink", os.readlink(name), name]
         else:
             arguments += ["--ro-bind-try", name, name]
-    for name in _SYSTEM_FILES:
+    for name in (*_SYSTEM_FILES, *(["resolv.conf"] if has_network else [])):
         arguments += ["--ro-bind-try", f"/etc/{name}", f"/etc/{name}"]
     for mount in folder.mounts():
         arguments += ["--ro-bind" if mount.read_only else "--bind", str(mount.source), mount.target]
     arguments += ["--remount-ro", "/", "--remount-ro", "/dev"]
     uid = str(folder.inner_uid)
     if folder.host_uid is None:
-        return [*arguments, "--unshare-user", "--uid", uid, "--gid", uid, "--", *AGENT_COMMAND]
+        return [*arguments, "--unshare-user", "--uid", uid, "--gid", uid, "--", *agent]
     # A user namespace made by root would map the sandbox's user to root on the host.
     for capability in ("CAP_SETUID", "CAP_SETGID", "CAP_SETPCAP"):
         arguments += ["--cap-add", capability]
     return [
         *arguments,
         *("--", "setpriv", "--reuid", uid, "--regid", uid, "--clear-groups", "--no-new-privs"),
-        *("--inh-caps=-all", "--bounding-set=-all", "--", *AGENT_COMMAND),
+        *("--inh-caps=-all", "--bounding-set=-all", "--", *agent),
     ]
 
 
@@ -66,7 +74,7 @@ class BubblewrapEngine:
         return "the host's own programs"
 
     async def launch(self, spec: SandboxSpec, folder: SandboxFolder) -> Launched:
-        monitor, report = await trio.to_thread.run_sync(_spawn, folder)
+        monitor, report = await trio.to_thread.run_sync(_spawn, folder, spec.has_network)
         self._monitors[spec.sandbox_id] = monitor
         if not report:
             raise BackendUnavailable(f"bubblewrap failed: {folder.last_words()}")
@@ -88,17 +96,18 @@ def _bubblewrap() -> str:
     raise BackendUnavailable("bwrap was not found; install the package bubblewrap")
 
 
-def _spawn(folder: SandboxFolder) -> tuple[subprocess.Popen[bytes], bytes]:
+def _spawn(folder: SandboxFolder, has_network: bool) -> tuple[subprocess.Popen[bytes], bytes]:
+    arguments = bubblewrap_arguments(folder, has_network)
     read_end, write_end = os.pipe()
     with open(read_end, "rb") as report:
         with open(write_end, "wb"), folder.agent_log.open("wb") as log:
             monitor = subprocess.Popen(
-                [_bubblewrap(), "--info-fd", str(write_end), *bubblewrap_arguments(folder)],
+                [_bubblewrap(), "--info-fd", str(write_end), *arguments],
                 stdin=subprocess.DEVNULL,
                 stdout=log,
                 stderr=log,
                 pass_fds=[write_end],
-                env={"PATH": _PATH, **AGENT_VARIABLES},
+                env=_VARIABLES,
                 start_new_session=True,
             )
         return monitor, report.read()

@@ -74,9 +74,15 @@ class SandboxFolder:
     def write_read_only(self, inner: str, offset: int, chunk: bytes, executable: bool) -> None:
         target = self.host_path(inner)
         if offset == 0:
-            for folder in target.relative_to(self.path).parents[-3::-1]:
-                _make_public_folder(self.path / folder)
+            self._make_folders_above(target)
         _write_public(target, offset, chunk, 0o755 if executable else 0o644)
+
+    def settle_read_only(self, draft: str, inner: str | None) -> None:
+        if inner is None:
+            self.host_path(draft).unlink(missing_ok=True)
+        else:
+            self._make_folders_above(self.host_path(inner))
+            self.host_path(draft).replace(self.host_path(inner))
 
     def last_words(self) -> str:
         """The end of what the runtime and the agent printed."""
@@ -86,6 +92,10 @@ class SandboxFolder:
                 return log.read(1000).decode(errors="replace").strip()
         except OSError:
             return ""
+
+    def _make_folders_above(self, target: Path) -> None:
+        for folder in target.relative_to(self.path).parents[-3::-1]:
+            _make_public_folder(self.path / folder)
 
     def _etc_files(self) -> dict[str, str]:
         hosts = "127.0.0.1 localhost sandbox\n::1 localhost\n"

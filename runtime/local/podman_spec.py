@@ -4,7 +4,7 @@ It is spelled out because podman-py's keyword arguments drop several of these wi
 """
 
 from runtime.backend import SandboxSpec
-from runtime.bundle import AGENT_COMMAND, AGENT_VARIABLES
+from runtime.bundle import AGENT_VARIABLES, local_agent_command
 from runtime.local.folder import SHARED_MEMORY_BYTES, SandboxFolder
 
 INSTANCE_LABEL = "exec-service.instance"
@@ -23,6 +23,7 @@ def container_name(sandbox_id: str) -> str:
 def container_spec(spec: SandboxSpec, folder: SandboxFolder, instance_id: str) -> dict[str, object]:
     resources, uid = spec.resources, folder.inner_uid
     processes = resources.processes + _AGENT_PROCESSES
+    program, *arguments = local_agent_command(spec.has_network)
     binds = [
         {
             "type": "bind",
@@ -42,8 +43,8 @@ def container_spec(spec: SandboxSpec, folder: SandboxFolder, instance_id: str) -
         "labels": {INSTANCE_LABEL: instance_id, SANDBOX_LABEL: spec.sandbox_id},
         "image": spec.image,
         "image_volume_mode": "ignore",
-        "entrypoint": list(AGENT_COMMAND[:1]),
-        "command": list(AGENT_COMMAND[1:]),
+        "entrypoint": [program],
+        "command": arguments,
         "init": False,
         "systemd": "false",
         "sdnotifyMode": "ignore",
@@ -56,12 +57,12 @@ def container_spec(spec: SandboxSpec, folder: SandboxFolder, instance_id: str) -
         "user": f"{uid}:{uid}",
         "manage_password": False,
         "userns": user_namespace,
-        "netns": {"nsmode": "none"},
+        "netns": {"nsmode": "default" if spec.has_network else "none"},
         "pidns": {"nsmode": "private"},
         "ipcns": {"nsmode": "private"},
         "utsns": {"nsmode": "private"},
         "use_image_hosts": True,
-        "use_image_resolve_conf": True,
+        "use_image_resolve_conf": not spec.has_network,
         "privileged": False,
         "cap_drop": ["ALL"],
         "no_new_privileges": True,

@@ -7,10 +7,11 @@ from typing import Literal, Self
 from pydantic import Field, model_validator
 
 from runtime.backend import Limit
-from runtime.settings import ConfigPath, MiB, Settings, Size, size
+from runtime.egress.settings import EgressSettings
+from runtime.settings import ConfigPath, MiB, Size, size
 
 
-class LocalSettings(Settings):
+class LocalSettings(EgressSettings):
     runtime: Literal["podman", "process"] = "podman"
     """`process` is bubblewrap over the host's own programs, for development."""
     runtime_root: ConfigPath = Path("data/sandboxes")
@@ -27,8 +28,6 @@ class LocalSettings(Settings):
     """Unfinished environments on this host. Spares count, but give way to users."""
     gpus: tuple[str, ...] = ()
     """CDI names, such as `nvidia.com/gpu=0`, or device paths. Each serves one environment."""
-    default_egress_policy: Literal["allow", "deny"] = "deny"
-    """Sandboxes have no network yet, so `allow` only earns a warning."""
     priority: int = 0
     """For the `priority` strategy: the lowest number is tried first."""
     cost_per_cpu_hour: float = Field(default=0, ge=0)

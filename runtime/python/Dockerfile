@@ -7,7 +7,7 @@ ARG PIP_CERT
 ARG PIP_INDEX_URL
 
 RUN apt-get update \
-    && packages="ca-certificates fonts-wqy-microhei procps" \
+    && packages="ca-certificates curl fonts-wqy-microhei procps" \
     && { python3 -m pip --version || packages="$packages python3 python3-pip python-is-python3"; } \
     && DEBIAN_FRONTEND=noninteractive apt-get install -y --no-install-recommends $packages \
     && rm -rf /var/lib/apt/lists/*
@@ -17,7 +17,7 @@ ENV PIP_BREAK_SYSTEM_PACKAGES=1 \
     PIP_DISABLE_PIP_VERSION_CHECK=1 \
     MATPLOTLIBRC=/etc/matplotlibrc
 
-RUN python3 -m pip install --no-cache-dir numpy pandas matplotlib \
+RUN python3 -m pip install --no-cache-dir numpy pandas matplotlib ipython \
     && printf 'backend: Agg\nfont.family: DejaVu Sans, WenQuanYi Micro Hei\n' > /etc/matplotlibrc
 
 # Every program loads the locale at its start. One archive opens faster than a dozen files.

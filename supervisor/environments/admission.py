@@ -50,8 +50,11 @@ class Admission:
             )
         site = scheduler.choose(need, self.fleet, occupants, self.strategy)
         load = scheduler.Load.of(site, occupants)
-        pool = self.pools.get(pool_key(site, need))
-        launch, budget = application.launch, application.budget_snapshot
+        egress = need.egress.under(site.egress) if need.egress else site.egress
+        launch = application.launch.model_copy(update={"egress": egress})
+        budget, pool = application.budget_snapshot, self.pools.get(pool_key(site, need))
+        # A spare has the runtime's network or lacks it from its start.
+        may_claim &= egress.is_direct == site.egress.is_direct
 
         if spare := may_claim and pool and pool.claimable(load.spares, now):
             columns = application.columns(spare.environment_id, now)

@@ -1,15 +1,17 @@
 """Checks a request for an environment, as far as that needs no database."""
 
 import hashlib
-from collections.abc import Mapping
-from dataclasses import dataclass
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, replace
 from datetime import datetime
 from typing import Any
 
 from gateway_client.contract import errors
-from gateway_client.contract.auth import AuthContext
-from gateway_client.contract.environments import CreateEnvironmentRequest
+from gateway_client.contract.auth import Principal
+from gateway_client.contract.environments import CreateEnvironmentRequest, InputObject
 from gateway_client.contract.signing import canonical_json
+from runtime.egress.policy import Egress
+from supervisor.environments.inputs import require_sizes
 from supervisor.environments.settings import Catalogue, LimitSettings, Need
 from supervisor.environments.sizes import require_at_most, require_small_variables
 from supervisor.objects.settings import ObjectStorageSettings
@@ -54,9 +56,13 @@ class Application:
 
 
 def review(
-    policy: Policy, auth: AuthContext, request: CreateEnvironmentRequest, is_free: bool
+    policy: Policy, auth: Principal, request: CreateEnvironmentRequest, is_free: bool
 ) -> Application:
     need = policy.catalogue.need(request.resource_class, request.image_ref, request.backend_policy)
+    if request.egress_allowlist is not None:
+        need = replace(need, egress=Egress("allowlist", tuple(request.egress_allowlist)))
+    elif request.egress_policy:
+        need = replace(need, egress=Egress(request.egress_policy))
     _check_plan(policy, request)
     _check_scope(auth, request)
     _check_sizes(policy, request, need.resources.disk_bytes)
@@ -67,6 +73,7 @@ def review(
         inputs=request.input_objects,
         output_paths=request.default_output_paths,
         variables=request.env,
+        sync_interval_seconds=request.sync_interval_seconds,
     )
     return Application(
         user_id=auth.user_id,
@@ -92,13 +99,17 @@ def _check_plan(policy: Policy, request: CreateEnvironmentRequest) -> None:
         )
 
 
-def _check_scope(auth: AuthContext, request: CreateEnvironmentRequest) -> None:
+def require_readable(auth: Principal, inputs: Sequence[InputObject]) -> None:
     readable = set(auth.object_scope.read)
-    for index, item in enumerate(request.input_objects):
+    for index, item in enumerate(inputs):
         if item.object_key not in readable:
             raise errors.OutsideObjectScope(
                 f"input_objects.{index}.object_key: {item.object_key} is not in object_scope.read"
             )
+
+
+def _check_scope(auth: Principal, request: CreateEnvironmentRequest) -> None:
+    require_readable(auth, request.input_objects)
     prefix = request.artifact_prefix
     if prefix and not prefix.startswith(tuple(auth.object_scope.write_prefixes)):
         raise errors.OutsideObjectScope(
@@ -110,8 +121,4 @@ def _check_sizes(policy: Policy, request: CreateEnvironmentRequest, disk_bytes: 
     limit = policy.limits.max_command_bytes
     require_small_variables(request.env, limit)
     require_at_most("budget_snapshot", len(canonical_json(request.budget_snapshot)), limit)
-    for index, item in enumerate(request.input_objects):
-        field = f"input_objects.{index}.size_bytes"
-        require_at_most(field, item.size_bytes, policy.storage.max_input_object_bytes)
-    total = sum(item.size_bytes for item in request.input_objects)
-    require_at_most("input_objects", total, disk_bytes)
+    require_sizes(request.input_objects, disk_bytes, policy.storage)

@@ -10,9 +10,9 @@ from gateway_client.contract.admin.environments import CleanupReport
 from gateway_client.contract.environments import State
 from gateway_client.contract.errors import BackendUnavailable
 from runtime.settings import Seconds, Settings
-from supervisor.environments.lifecycle import Services
 from supervisor.environments.registry import Registry
 from supervisor.environments.reporting import CLEANUPS
+from supervisor.environments.services import Services
 from supervisor.reaper import Reaper
 from supervisor.store import history
 

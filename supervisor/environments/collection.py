@@ -1,6 +1,7 @@
-"""Stores the outputs of a sandbox whose user code has been stopped."""
+"""Stores a sandbox's outputs: the last time once user code has been stopped, or in a sync."""
 
 import hashlib
+from collections.abc import Awaitable, Callable
 
 from prometheus_client import Counter
 
@@ -11,6 +12,7 @@ from gateway_client.contract.errors import (
     ArtifactUploadFailed,
     ExecServiceError,
     FileNotFound,
+    InvalidRequest,
     PermissionDenied,
     SandboxRestarted,
 )
@@ -32,8 +34,12 @@ _SLOWEST_HASH_BYTES_PER_SECOND = 2**22
 _UPLOADS = Counter("exec_service_artifacts", "Uploads of artifacts.", ["status", "resource_class"])
 
 
+class _Changed(ArtifactUploadFailed):
+    pass
+
+
 class Collection:
-    """One attempt. `manifest` tells what was stored, even if the attempt then failed."""
+    """One attempt. `manifest` tells what is stored, even if the attempt then failed."""
 
     def __init__(
         self,
@@ -42,7 +48,10 @@ class Collection:
         limits: ObjectStorageSettings,
         launch: Launch,
         row: EnvironmentRow,
+        next_revision: Callable[[], Awaitable[int]] | None,
+        stamps: dict[str, str],
     ) -> None:
+        """A sync has `next_revision`. `stamps` has those of files known to need no upload."""
         assert row.artifact_prefix
         self._sandbox = sandbox
         self._store = store
@@ -53,7 +62,21 @@ class Collection:
         self._resource_class = row.resource_class
         self.files_are_gone = self._is_narrowed = False
         self._found = survey.Survey()
-        self._stored: dict[str, Artifact] = {}
+        self._published = launch.published
+        self._were_withdrawn = set(launch.published.withdrawn)
+        self._next_revision = next_revision
+        self._is_live = next_revision is not None
+        self._stamps = stamps
+        self._suffix = ""
+        self.uploaded: dict[str, Artifact] = {}
+
+    @property
+    def withdrawn(self) -> list[str]:
+        return self._found.withdrawn
+
+    async def sync(self, output_paths: list[str]) -> None:
+        """What is past a limit, or is being rewritten, is left for a later time."""
+        await self._collect(survey.outermost(output_paths or self._default_paths), True)
 
     async def run(self, order: StopOrder) -> str | None:
         """Return if the workspace may now be deleted, saying why if results are lost by that."""
@@ -79,31 +102,43 @@ class Collection:
 
     async def _collect(self, roots: list[str], allow_partial: bool) -> None:
         entries, whole = await self._scan(roots)
-        found = survey.survey(roots, entries, list(self._inputs.values()), whole)
+        published = self._published.artifacts
+        found = survey.survey(roots, entries, list(self._inputs.values()), whole, published)
         absent = [each.logical_path for each in found.skipped if each.reason == "not_found"]
         if absent and self._is_narrowed:
             raise ArtifactLimitExceeded(f"output_paths: {absent[0]} is not there; nothing was done")
-        found.files = [entry for entry in found.files if await self._is_new_or_edited(entry)]
-        survey.apply_limits(found, self._limits)
+        # Keeps the stamps from growing with every name that there has ever been.
+        for path in self._stamps.keys() - published.keys() - self._inputs.keys():
+            del self._stamps[path]
+        found.files = [entry for entry in found.files if await self._needs_upload(entry)]
+        kept = published.keys() - found.withdrawn
+        survey.apply_limits(
+            found, self._limits, {path: published[path].size_bytes for path in kept}
+        )
         self._found = found
         self._require_no_loss(allow_partial)
+        if found.files and self._next_revision:
+            self._suffix = f"-{await self._next_revision()}"
         await for_each(found.files, self._upload, TRANSFERS_AT_ONCE)
         self._require_no_loss(allow_partial)
 
     @property
     def manifest(self) -> OutputManifest:
         found = self._found
-        accounted_for = self._stored.keys() | {each.logical_path for each in found.skipped}
+        accounted_for = self.uploaded.keys() | {each.logical_path for each in found.skipped}
         unsent = survey.Survey()
         for entry in found.files:
             if entry.path not in accounted_for:
                 unsent.skip(entry.path, "upload_failed")
         harmless = [each for each in found.skipped if each.reason not in survey.LOSSES]
         skipped = [*found.losses, *unsent.skipped, *harmless]
+        stored = self._published.artifacts | self.uploaded
+        deleted = [] if self._is_live else found.deleted
         return OutputManifest(
-            artifacts=[self._stored[path] for path in sorted(self._stored)],
-            deleted_paths=[item.mount_path for item in found.deleted],
-            deleted_file_ids=[item.file_id for item in found.deleted],
+            artifacts=[stored[path] for path in sorted(stored.keys() - self.withdrawn)],
+            deleted_paths=[item.mount_path for item in deleted],
+            deleted_file_ids=[item.file_id for item in deleted],
+            withdrawn_artifact_ids=self._published.withdrawn_after(self.uploaded, self.withdrawn),
             skipped_artifacts=skipped[:_MAX_NAMED_SKIPS],
             skipped_count=len(skipped),
             artifacts_partial=self._is_narrowed or len(skipped) > len(harmless),
@@ -125,7 +160,7 @@ class Collection:
         entries: list[ScanEntry] = []
         most_files = max(self._limits.max_artifact_files, 10_000) + len(self._inputs)
         room = most_files * _LIST_CHARACTERS_PER_FILE
-        arguments = {"roots": roots, "excluded": survey.EXCLUDED_NAMES}
+        arguments = {"roots": roots, "excluded": survey.EXCLUDED_NAMES, "is_live": self._is_live}
         number = 0
         while room > 0:
             page, _ = await self._sandbox.ask(operations.SCAN, {**arguments, "page": number})
@@ -137,18 +172,32 @@ class Collection:
             number += 1
         return entries, False
 
-    async def _is_new_or_edited(self, entry: ScanEntry) -> bool:
-        original = self._inputs.get(entry.path)
-        if original is None or original.size_bytes != entry.size:
+    async def _needs_upload(self, entry: ScanEntry) -> bool:
+        known = self._published.artifacts.get(entry.path) or self._inputs.get(entry.path)
+        # A caller may have replaced the input by a synced version, and deleted that since.
+        if self._were_withdrawn and self._lineage(entry) in self._were_withdrawn:
             return True
+        if known is None or known.size_bytes != entry.size:
+            return True
+        if entry.stamp and self._stamps.get(entry.path) == entry.stamp:
+            return False
+        if await self._hash(entry) != known.sha256:
+            return True
+        self._stamps[entry.path] = entry.stamp
+        return False
+
+    async def _hash(self, entry: ScanEntry) -> str | None:
+        arguments = {"source": entry.source, "size": entry.size}
         patience = ANSWER_SECONDS + entry.size / _SLOWEST_HASH_BYTES_PER_SECOND
         try:
-            digest, _ = await self._sandbox.ask(
-                operations.HASH_FILE, {"source": entry.source}, patience=patience
-            )
-        except (PermissionDenied, FileNotFound):
-            return True
-        return digest.sha256 != original.sha256
+            digest, _ = await self._sandbox.ask(operations.HASH_FILE, arguments, patience=patience)
+        except (PermissionDenied, FileNotFound, InvalidRequest):
+            return None
+        return digest.sha256
+
+    def _lineage(self, entry: ScanEntry) -> str:
+        identity = f"{self._sandbox.spec.sandbox_id}{entry.path}".encode()
+        return f"art_{hashlib.sha256(identity).hexdigest()[:32]}"
 
     async def _upload(self, entry: ScanEntry) -> None:
         digest = Digest()
@@ -157,25 +206,29 @@ class Collection:
             arguments = {"source": entry.source, "offset": digest.size, "size": size}
             _, chunk = await self._sandbox.ask(operations.READ_CHUNK, arguments)
             if len(chunk) != size:
-                raise ArtifactUploadFailed(f"{entry.path} changed while it was being read")
+                raise _Changed(f"{entry.path} changed while it was being read")
             await digest.add(chunk)
+            # Half of one version and half of the next is no result. A log that only grew is.
+            is_read = digest.size == entry.size
+            if is_read and self._is_live and await self._hash(entry) != digest.sha256:
+                raise _Changed(f"{entry.path} changed while it was being read")
             return chunk
 
-        # The same file always gets the same key, so a further attempt leaves no second copy.
-        identity = f"{self._sandbox.spec.sandbox_id}{entry.path}".encode()
-        artifact_id = f"art_{hashlib.sha256(identity).hexdigest()[:32]}"
+        # The last version of a file always gets one key, so a further attempt leaves no copy.
+        artifact_id = self._lineage(entry) + self._suffix
         key = self._prefix + artifact_id
         try:
             await self._store.upload(key, entry.size, source)
-        except (PermissionDenied, FileNotFound):
-            self._found.skip(entry.path, "unreadable")
-            return
-        except ExecServiceError:
+        except ExecServiceError as error:
+            if self._is_live and isinstance(error, _Changed | FileNotFound | InvalidRequest):
+                return self._found.skip(entry.path, "changing")
+            if isinstance(error, PermissionDenied | FileNotFound):
+                return self._found.skip(entry.path, "unreadable")
             _UPLOADS.labels("error", self._resource_class).inc()
             raise
         _UPLOADS.labels("success", self._resource_class).inc()
-        original = self._inputs.get(entry.path)
-        self._stored[entry.path] = Artifact(
+        original, self._stamps[entry.path] = self._inputs.get(entry.path), entry.stamp
+        self.uploaded[entry.path] = Artifact(
             artifact_id=artifact_id,
             object_key=key,
             sha256=digest.sha256,
@@ -183,3 +236,4 @@ class Collection:
             logical_path=entry.path,
             file_id=original.file_id if original else None,
         )
+        return None

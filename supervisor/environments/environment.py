@@ -79,16 +79,18 @@ class Environment:
     def row(self) -> EnvironmentRow:
         """The stored row, with the activity that has not been saved yet."""
         now = self._clock()
-        live: dict[str, object] = {
-            "last_active_at": now if self._calls_in_flight else self._last_active_at
-        }
+        live: dict[str, object] = {"last_active_at": now if self._is_busy else self._last_active_at}
         if self.tools:
-            live["command_count"] = self.tools.command_count
+            live["command_count"] = self.tools.commands.count
         if self.sandbox and self.sandbox.resource_ref:
             live["resource_ref"] = self.sandbox.resource_ref
         if self.sandbox and (silence := self.sandbox.seconds_since_contact) is not None:
             live["last_seen_at"] = now - timedelta(seconds=silence)
         return self.stored_row.model_copy(update=live)
+
+    @property
+    def _is_busy(self) -> bool:
+        return self._calls_in_flight > 0 or bool(self.calls and self.calls.tools.background.is_busy)
 
     async def call(
         self, work: Callable[[SandboxTools], Awaitable[T]], *, is_activity: bool = True
@@ -123,7 +125,7 @@ class Environment:
             await request.stopped.wait()
 
     def is_idle_since(self, cutoff: datetime) -> bool:
-        return bool(self.calls) and not self._calls_in_flight and self._last_active_at <= cutoff
+        return bool(self.calls) and not self._is_busy and self._last_active_at <= cutoff
 
     def stop_as_idle(self) -> None:
         """Call this with no wait after `is_idle_since`, so that no call can come in between."""

@@ -1,4 +1,4 @@
-"""One environment's task. It owns the sandbox, and from admission on it alone changes the row.
+"""One environment's task. It owns the sandbox, and from admission on it alone changes its state.
 
 Each state has one phase, and a phase needs only the row. So after any crash, of this task or of
 the whole daemon, running the task again is the recovery. Cancelling it only detaches.
@@ -6,7 +6,6 @@ the whole daemon, running the task again is the recovery. Cancelling it only det
 
 import contextlib
 import math
-from dataclasses import dataclass
 from datetime import timedelta
 
 import trio
@@ -15,33 +14,20 @@ from gateway_client.contract import errors
 from gateway_client.contract.environments import State
 from gateway_client.contract.errors import ExecServiceError
 from runtime.backend import OutOfReach, SandboxGone, SandboxSpec
-from runtime.parallel import unless
+from runtime.parallel import in_background, unless
 from runtime.sandbox import Sandbox, SandboxLost
 from supervisor import states
-from supervisor.clock import Clock
 from supervisor.environments import spares
 from supervisor.environments.calls import Calls
 from supervisor.environments.collection import Collection
+from supervisor.environments.deadline import Deadline
 from supervisor.environments.environment import Environment, not_running
 from supervisor.environments.inputs import place_inputs
-from supervisor.environments.settings import LimitSettings
+from supervisor.environments.services import Services
+from supervisor.environments.shipping import Shipping
 from supervisor.environments.tools import SandboxTools
-from supervisor.objects.settings import ObjectStorageSettings
-from supervisor.objects.store import ObjectStore
-from supervisor.placement.fleet import Fleet
 from supervisor.store import environments
-from supervisor.store.database import Database
 from supervisor.store.rows import EnvironmentRow, Launch, StopOrder, StopReason
-
-
-@dataclass(frozen=True)
-class Services:
-    database: Database
-    objects: ObjectStore
-    fleet: Fleet
-    clock: Clock
-    limits: LimitSettings
-    storage: ObjectStorageSettings
 
 
 def retry_delay(failures: int) -> timedelta:
@@ -84,7 +70,12 @@ class Lifecycle:
             return
         row = self._row
         spec = SandboxSpec(
-            row.environment_id, row.image, launch.resources, row.gpus, row.resource_class
+            row.environment_id,
+            row.image,
+            launch.resources,
+            row.gpus,
+            row.resource_class,
+            launch.egress.is_direct,
         )
         backend = services.fleet[row.backend_id].backend
         sandbox = environment.sandbox = Sandbox(backend, spec, launch.variables, nursery)
@@ -93,16 +84,18 @@ class Lifecycle:
             launch, order = await self._load()
             if launch is None:
                 return
+        sandbox.egress = launch.egress
         if self._row.state in (State.CREATING, State.WARM_BINDING):
             await self._start(sandbox, launch)
         elif self._row.state == State.RUNNING:
             await self._adopt(sandbox)
+        shipping = Shipping(services, sandbox, self._row, launch)
         if self._row.state == State.RUNNING:
-            order = await self._serve(sandbox)
+            order = await self._serve(sandbox, shipping)
         while self._row.state not in states.FINISHED:
             if self._row.state == State.STOPPING_FAILED:
                 order = await self._await_retry(order)
-            await self._stop(sandbox, launch, order)
+            await self._stop(sandbox, shipping, order)
 
     async def _load(self) -> tuple[Launch | None, StopOrder]:
         row, launch, order = await self._services.database.transact_lightly(
@@ -151,18 +144,21 @@ class Lifecycle:
         except OutOfReach:
             return  # Serving keeps trying.
 
-    async def _serve(self, sandbox: Sandbox) -> StopOrder:
+    async def _serve(self, sandbox: Sandbox, shipping: Shipping) -> StopOrder:
         """The RUNNING phase. It ends with the bill's end stored and user code stopped."""
         environment = self._environment
         count = max(environment.row.command_count, sandbox.commands_started)
-        environment.tools = SandboxTools(sandbox, self._services.limits, count)
+        deadline = Deadline(self._services, environment, sandbox)
+        tools = SandboxTools(sandbox, self._services.limits, count, (shipping, deadline))
+        environment.tools = tools
         async with trio.open_nursery() as nursery:
-            calls = environment.calls = Calls(environment.tools, nursery)
+            calls = environment.calls = Calls(tools, nursery)
             # Time in which no call could have been served is not idleness.
             environment.excuse_since(self._row.last_seen_at)
             environment.wake()
             reason: StopReason = "deadline"
-            with trio.move_on_at(sandbox.deadline):
+            nursery.start_soon(self._do_chores, tools, shipping)
+            with deadline.scope:
                 reason = await self._await_end(sandbox)
             environment.calls = None
             order = environment.take_request() or StopOrder()
@@ -179,6 +175,13 @@ class Lifecycle:
             calls.drain(not_running(self._row))
         return order
 
+    async def _do_chores(self, tools: SandboxTools, shipping: Shipping) -> None:
+        environment = self._environment
+        async with in_background() as nursery:
+            nursery.start_soon(tools.background.watch, environment.touch)
+            nursery.start_soon(shipping.sync_at_intervals)
+            await environment.until(lambda: environment.state != State.RUNNING)
+
     async def _await_end(self, sandbox: Sandbox) -> StopReason:
         environment = self._environment
 
@@ -191,13 +194,15 @@ class Lifecycle:
             return "idle" if environment.is_found_idle else "destroyed"
         return "lost"
 
-    async def _stop(self, sandbox: Sandbox, launch: Launch, order: StopOrder) -> None:
+    async def _stop(self, sandbox: Sandbox, shipping: Shipping, order: StopOrder) -> None:
         """One attempt at saving the outputs. It ends in STOPPED or STOPPING_FAILED."""
         services, environment = self._services, self._environment
         await sandbox.halt("stopped")
-        collection = Collection(sandbox, services.objects, services.storage, launch, self._row)
+        collection = shipping.last_collection()
         try:
             loss = await self._collect(collection, order)
+            manifest = collection.manifest
+            await shipping.conclude(collection)
         except ExecServiceError as error:
             await self._postpone(error)
             return None
@@ -206,7 +211,7 @@ class Lifecycle:
             row = row.model_copy(update={"estimate_reason": "resource_lost_during_stopping"})
         if collection.files_are_gone and sandbox.backend.is_remote:
             row = _ended_at_last_contact(row)
-        outcome = (row, order, collection.manifest, loss)
+        outcome = (row, order, manifest, loss)
         while True:
             try:
                 return environment.update(

@@ -4,12 +4,15 @@ import structlog
 from prometheus_client import Counter
 
 from gateway_client.contract import errors
-from gateway_client.contract.admin.environments import EnvironmentPage, EnvironmentQuery
-from gateway_client.contract.auth import AuthContext
+from gateway_client.contract.admin.environments import (
+    EnvironmentDetail,
+    EnvironmentPage,
+    EnvironmentQuery,
+)
+from gateway_client.contract.auth import Principal
 from gateway_client.contract.environments import (
     CreateEnvironmentRequest,
     DestroyEnvironmentResponse,
-    EnvironmentStatus,
     State,
     Usage,
 )
@@ -57,7 +60,7 @@ class ResourceManager:
         self._clock = clock
 
     async def create(
-        self, auth: AuthContext, request: CreateEnvironmentRequest, *, is_free: bool = False
+        self, auth: Principal, request: CreateEnvironmentRequest, *, is_free: bool = False
     ) -> EnvironmentRow:
         is_known = request.resource_class in self._policy.catalogue.resource_classes
         class_label = request.resource_class if is_known else "unknown"
@@ -74,12 +77,12 @@ class ResourceManager:
         _CREATES.labels("success", row.backend_type, class_label).inc()
         return _owned(auth, row)
 
-    async def look_up(self, auth: AuthContext | None, environment_id: str) -> EnvironmentRow:
+    async def look_up(self, auth: Principal | None, environment_id: str) -> EnvironmentRow:
         if environment := self._registry.get(environment_id):
             return _owned(auth, environment.row)
         return _owned(auth, await self._database.transact(environments.get, environment_id))
 
-    async def live(self, auth: AuthContext | None, environment_id: str) -> Environment:
+    async def live(self, auth: Principal | None, environment_id: str) -> Environment:
         environment = self._registry.get(environment_id)
         if environment is None:
             raise not_running(await self.look_up(auth, environment_id))
@@ -87,7 +90,7 @@ class ResourceManager:
         return environment
 
     async def destroy(
-        self, auth: AuthContext | None, environment_id: str, order: StopOrder
+        self, auth: Principal | None, environment_id: str, order: StopOrder
     ) -> DestroyEnvironmentResponse:
         try:
             await self._end(auth, environment_id, order)
@@ -98,7 +101,7 @@ class ResourceManager:
         _DESTROYS.labels("success").inc()
         return response
 
-    async def of_user(self, user_id: str, include_finished: bool) -> list[EnvironmentStatus]:
+    async def of_user(self, user_id: str, include_finished: bool) -> list[EnvironmentDetail]:
         rows = await self._database.transact(environments.of_user, user_id, include_finished)
         return [self._with_activity(row).detail(self._clock()) for row in rows]
 
@@ -141,7 +144,7 @@ class ResourceManager:
             self._registry.add(admitted.row)
         return admitted.row
 
-    async def _end(self, auth: AuthContext | None, environment_id: str, order: StopOrder) -> None:
+    async def _end(self, auth: Principal | None, environment_id: str, order: StopOrder) -> None:
         if environment := self._registry.get(environment_id):
             if _owned(auth, environment.stored_row).state in states.SPARE:
                 environment.update(
@@ -152,7 +155,7 @@ class ResourceManager:
             await environment.destroy(order)
 
     async def _outcome(
-        self, auth: AuthContext | None, environment_id: str
+        self, auth: Principal | None, environment_id: str
     ) -> DestroyEnvironmentResponse:
         """It is always read back from the database, so every caller gets the same."""
         found, manifest = await self._database.transact(environments.with_manifest, environment_id)
@@ -180,7 +183,7 @@ class ResourceManager:
         return environment.row if environment and row.state == State.RUNNING else row
 
 
-def _owned(auth: AuthContext | None, row: EnvironmentRow | None) -> EnvironmentRow:
+def _owned(auth: Principal | None, row: EnvironmentRow | None) -> EnvironmentRow:
     # To users, a spare does not exist.
     if row is None or (auth and row.user_id is None):
         raise errors.EnvironmentNotFound("environment_id: there is no such environment")

@@ -10,6 +10,7 @@ from gateway_client.contract.commands import LONGEST_DEFAULT_TIMEOUT_SECONDS
 from gateway_client.contract.environments import BackendPolicy
 from gateway_client.contract.errors import InvalidRequest
 from runtime.backend import Resources
+from runtime.egress.policy import Egress
 from runtime.kubernetes.settings import PodOptions
 from runtime.settings import GiB, KiB, MiB, Seconds, Settings, Size, size
 
@@ -66,6 +67,8 @@ class Need:
     image_ref: str
     image: str
     backend_types: frozenset[str]
+    egress: Egress | None = None
+    """None takes whatever the backend gives."""
 
 
 @dataclass(frozen=True)
@@ -105,14 +108,14 @@ class LimitSettings(Settings):
     command_timeout_seconds: Annotated[Seconds, Field(le=LONGEST_DEFAULT_TIMEOUT_SECONDS)] = 120
     """For a command that names none."""
     max_output_bytes: Annotated[Size, Field(le=size(16, MiB))] = MiB
-    """For each of stdout and stderr."""
+    """For each of stdout and stderr, and for both together of a background command."""
     max_command_bytes: Annotated[Size, Field(le=size(127, KiB))] = size(64, KiB)
     """For a command, and separately for each of `env` and `budget_snapshot`."""
     max_read_bytes: Annotated[Size, Field(ge=1, le=size(32, MiB))] = MiB
     """For one page of `read_file`."""
     max_read_lines: int = Field(default=2000, ge=1, le=10**6)
     max_edit_bytes: Annotated[Size, Field(le=size(16, MiB))] = MiB
-    """For a file before and after `edit_file`."""
+    """For a file before and after `edit_file`, and for the code of `run_python`."""
     max_transfer_bytes: Annotated[Size, Field(le=size(32, MiB))] = size(10, MiB)
     """For `write_file`, `upload_file`, `download_file` and `stdin`."""
     max_stream_bytes: Size = size(1, GiB)

@@ -6,7 +6,7 @@ import secrets
 import time
 from collections.abc import Iterator
 
-from gateway_client.contract.auth import AuthContext
+from gateway_client.contract.auth import Principal
 from gateway_client.contract.commands import ExecuteCommandRequest
 from gateway_client.contract.diagnostics import SmokeTestRequest, SmokeTestResponse, SmokeTestStep
 from gateway_client.contract.environments import CreateEnvironmentRequest, DestroyOptions
@@ -19,7 +19,7 @@ _RUNTIME_SECONDS = 60
 
 
 async def smoke_test(
-    manager: ResourceManager, objects: ObjectStore, auth: AuthContext, request: SmokeTestRequest
+    manager: ResourceManager, objects: ObjectStore, auth: Principal, request: SmokeTestRequest
 ) -> SmokeTestResponse:
     """A refusal to create is raised as itself. A later fault is reported in its step."""
     steps: list[SmokeTestStep] = []
@@ -49,7 +49,7 @@ async def smoke_test(
             environment_id=environment_id, command=f"python3 -c 'print(\"{token}\")' | tee result"
         )
         environment = await manager.live(auth, environment_id)
-        ran = await environment.call(lambda tools: tools.execute_command(command))
+        ran = await environment.call(lambda tools: tools.commands.execute_command(command))
         if ran.stdout != f"{token}\n":
             raise InternalError(f"the command printed something else: {ran.stderr[:500]}")
     with step("destroy"):

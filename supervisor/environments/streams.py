@@ -14,8 +14,8 @@ from runtime import operations
 from runtime.operations import AnswerT, FileFacts, Operation
 from supervisor.environments.digest import Digest
 from supervisor.environments.environment import Environment
+from supervisor.environments.keys import once
 from supervisor.environments.sizes import require_at_most
-from supervisor.environments.tools import once
 
 PART_BYTES = 2**20
 
@@ -45,7 +45,9 @@ class FileStreams:
                 raise errors.ChecksumMismatch(
                     f"sha256: the body has {digest.size} bytes, and their hash is {digest.sha256}"
                 )
-            key = await once(request, operations.FINISH_UPLOAD, asked, request.sha256.encode())
+            key = await once(
+                request.idempotency_key, operations.FINISH_UPLOAD, asked, request.sha256.encode()
+            )
             await self._ask(operations.FINISH_UPLOAD, asked | upload | key)
         finally:
             with trio.move_on_after(2, shield=True), contextlib.suppress(errors.ExecServiceError):

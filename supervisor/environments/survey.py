@@ -1,7 +1,7 @@
 """Decides, from the agent's list of files, what is a result, what is skipped and what is gone."""
 
 import itertools
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 
 from gateway_client.contract import paths
@@ -26,6 +26,7 @@ LOSSES = {
     "total_too_large": "is past the limit on the total size of artifacts",
     "path_too_long": "holds a path that is too long",
     "unreadable": "cannot be read",
+    "changing": "was being rewritten",
 }
 
 
@@ -34,6 +35,8 @@ class Survey:
     files: list[ScanEntry] = field(default_factory=list)
     skipped: list[SkippedArtifact] = field(default_factory=list)
     deleted: list[InputObject] = field(default_factory=list)
+    withdrawn: list[str] = field(default_factory=list)
+    """The paths that were published, and are gone."""
 
     def skip(self, path: str, reason: str) -> None:
         self.skipped.append(SkippedArtifact(logical_path=path, reason=reason))
@@ -44,7 +47,11 @@ class Survey:
 
 
 def survey(
-    roots: Sequence[str], entries: Iterable[ScanEntry], inputs: Sequence[InputObject], whole: bool
+    roots: Sequence[str],
+    entries: Iterable[ScanEntry],
+    inputs: Sequence[InputObject],
+    whole: bool,
+    published: Iterable[str] = (),
 ) -> Survey:
     """`whole` is false if the list was cut short."""
     found = Survey()
@@ -69,31 +76,41 @@ def survey(
         for root in roots:
             found.skip(root, "too_many_files")
         return found
-    found.deleted = [
-        item
-        for path, item in by_path.items()
-        if not item.read_only
-        and path not in files
-        and paths.is_within(path, roots)
-        and unseen_below.isdisjoint([*paths.ancestors(path), path])
-    ]
+
+    def is_gone(path: str) -> bool:
+        return (
+            path not in files
+            and paths.is_within(path, roots)
+            and unseen_below.isdisjoint([*paths.ancestors(path), path])
+        )
+
+    found.deleted = [item for path, item in by_path.items() if not item.read_only and is_gone(path)]
+    found.withdrawn = list(filter(is_gone, published))
     return found
 
 
-def apply_limits(found: Survey, limits: ObjectStorageSettings) -> None:
-    """Keep the smallest files, so that a partial collection saves as many as it can."""
-    candidates, found.files = sorted(found.files, key=lambda entry: entry.size), []
-    total = 0
+def apply_limits(
+    found: Survey, limits: ObjectStorageSettings, published: Mapping[str, int] | None = None
+) -> None:
+    """Keep the smallest files, so that a partial collection saves as many as it can.
+
+    `published` has the size of what is stored already, which stays unless it is replaced.
+    """
+    sizes = dict(published or {})
+    total = sum(sizes.values())
+    candidates = sorted(found.files, key=lambda entry: entry.size - sizes.get(entry.path, 0))
+    found.files = []
     for entry in candidates:
+        growth = entry.size - sizes.get(entry.path, 0)
         if entry.size > limits.max_artifact_object_bytes:
             found.skip(entry.path, "file_too_large")
-        elif len(found.files) >= limits.max_artifact_files:
+        elif len(sizes) >= limits.max_artifact_files and entry.path not in sizes:
             found.skip(entry.path, "too_many_files")
-        elif total + entry.size > limits.max_artifact_total_bytes:
+        elif total + growth > limits.max_artifact_total_bytes:
             found.skip(entry.path, "total_too_large")
         else:
             found.files.append(entry)
-            total += entry.size
+            sizes[entry.path], total = entry.size, total + growth
 
 
 def outermost(roots: Iterable[str]) -> list[str]:

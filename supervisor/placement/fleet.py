@@ -5,6 +5,7 @@ from dataclasses import dataclass, field
 
 from gateway_client.contract.errors import NotFound
 from runtime.backend import Backend, Limit
+from runtime.egress.policy import Egress
 from supervisor.environments.settings import Need
 from supervisor.store import backends
 from supervisor.store.audit import Order
@@ -22,6 +23,9 @@ class Site:
     gpus: tuple[str, ...] = ()
     priority: int = 0
     cost_per_cpu_hour: float = 0
+    egress: Egress = field(default_factory=Egress)
+    """What an environment gets unless it asks for less."""
+    narrows_egress: bool = True
     enforced_limits: frozenset[Limit] | None = None
     is_drained: bool = False
     fault: str | None = None
@@ -44,6 +48,9 @@ class Site:
 
     def can_run(self, need: Need) -> bool:
         return self.backend.backend_type in need.backend_types and need.gpus <= len(self.gpus)
+
+    def can_enforce(self, egress: Egress) -> bool:
+        return self.narrows_egress or egress.policy == self.egress.policy
 
 
 class Fleet:

@@ -4,7 +4,8 @@ from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, field
 
 from gateway_client.contract.environments import State
-from gateway_client.contract.errors import BackendUnavailable, CapacityExhausted
+from gateway_client.contract.errors import BackendUnavailable, CapacityExhausted, EgressNotAllowed
+from runtime.egress.policy import Egress
 from supervisor.environments.settings import Need
 from supervisor.placement.fleet import Site
 from supervisor.placement.settings import Strategy
@@ -47,6 +48,7 @@ def choose(
             f"no backend here can run resource_class {need.class_name} with image_ref"
             f" {need.image_ref} under this backend_policy"
         )
+    fit = _enforcing(need.egress, fit) if need.egress else fit
     loads = {site: Load.of(site, occupants) for site in fit if not site.obstacle}
     if not loads:
         raise BackendUnavailable("; ".join(f"{site.backend_id}: {site.obstacle}" for site in fit))
@@ -55,6 +57,17 @@ def choose(
         full = "environments or GPUs" if need.gpus else "environments"
         raise CapacityExhausted(f"the service is at its limit of {full}")
     return min(with_room, key=lambda site: (_RANKINGS[strategy](site, loads[site]), site.priority))
+
+
+def _enforcing(egress: Egress, sites: Sequence[Site]) -> list[Site]:
+    allowing = [site for site in sites if not egress.excess_over(site.egress)]
+    if not allowing:
+        raise EgressNotAllowed(str(egress.excess_over(sites[0].egress)))
+    if enforcing := [site for site in allowing if site.can_enforce(egress)]:
+        return enforcing
+    raise BackendUnavailable(
+        f"egress_policy: no backend that could run this can enforce {egress.policy}"
+    )
 
 
 def has_room(site: Site, holders: Sequence[Occupant], need: Need) -> bool:

@@ -136,7 +136,8 @@ class WarmPools:
         except BackendUnavailable as error:
             pool.is_generation_current, pool.last_error = False, error.message
             return
-        recipe = repr((_VERSION, sandbox, pool.need.resources, pool.need.gpus))
+        need = pool.need
+        recipe = repr((_VERSION, sandbox, need.resources, need.gpus, pool.site.egress.is_direct))
         fingerprint = hashlib.sha256(recipe.encode()).hexdigest()
         generation = await self._database.transact(pools.generation_of, pool.key, fingerprint)
         if generation != pool.generation or not pool.is_generation_current:
@@ -165,7 +166,8 @@ class WarmPools:
         plan = pool_plan.plan(open_pools, environments.occupants(transaction), self._settings, now)
         retired = [environments.retire(transaction, e.environment_id, now) for e in plan.retire]
         for pool, row in plan.start:
-            environments.insert(transaction, row, Launch(resources=pool.need.resources), None)
+            launch = Launch(resources=pool.need.resources, egress=pool.site.egress)
+            environments.insert(transaction, row, launch, None)
         pools.save_counts(transaction)
         return plan, retired
 

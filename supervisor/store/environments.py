@@ -5,6 +5,7 @@ from datetime import datetime
 
 from gateway_client.contract.admin.environments import EnvironmentQuery
 from gateway_client.contract.environments import OutputManifest, State
+from gateway_client.contract.errors import EnvironmentNotRunning
 from supervisor import states
 from supervisor.states import IllegalTransition
 from supervisor.store import audit, usage
@@ -111,6 +112,28 @@ def save_activity(transaction: Transaction, rows: Iterable[EnvironmentRow]) -> N
             *(row.command_count, row.last_active_at, row.last_seen_at, row.resource_ref),
             row.environment_id,
         )
+
+
+def save_launch(transaction: Transaction, environment_id: str, launch_json: str) -> None:
+    transaction.change(
+        "UPDATE exec_environments SET metadata_json = ?"
+        f" WHERE environment_id = ? AND {_IS_UNFINISHED}",
+        *(launch_json, environment_id),
+    )
+
+
+def set_runtime(
+    transaction: Transaction, environment_id: str, seconds: int, budget: Mapping[str, object] | None
+) -> EnvironmentRow:
+    changed = transaction.rows(
+        "UPDATE exec_environments"
+        " SET max_runtime_seconds = ?, budget_snapshot = coalesce(?, budget_snapshot)"
+        f" WHERE environment_id = ? AND state = 'RUNNING' RETURNING {_COLUMNS}",
+        *(seconds, budget, environment_id),
+    )
+    if not changed:
+        raise EnvironmentNotRunning("the environment is stopping")
+    return EnvironmentRow.model_validate(changed[0])
 
 
 def transition(

@@ -10,7 +10,9 @@ from pydantic import BaseModel, BeforeValidator, ConfigDict, Field
 from gateway_client.contract.admin.environments import EnvironmentDetail
 from gateway_client.contract.environments import DestroyOptions, InputObject, State
 from runtime.backend import Resources
+from runtime.egress.policy import Egress
 from supervisor.store.audit import Order
+from supervisor.store.published import Published
 
 StopReason = Literal["destroyed", "deadline", "idle", "lost"]
 Devices = Annotated[
@@ -30,6 +32,9 @@ class Launch(BaseModel):
     inputs: list[InputObject] = Field(default_factory=list)
     output_paths: list[str] = Field(default_factory=list)
     variables: dict[str, str] = Field(default_factory=dict)
+    egress: Egress = Egress()
+    sync_interval_seconds: float | None = None
+    published: Published = Field(default_factory=Published)
 
 
 class StopOrder(BaseModel):

@@ -5,8 +5,10 @@ from functools import partial
 
 import pytest
 
+from gateway_client import State
 from tests.harness.cluster import Namespace, PodDaemon
 from tests.harness.daemon import Daemon
+from tests.harness.origins import INDEX_ADDRESS
 from tests.harness.relay import Relay
 
 EVERY_LIMIT = {"cpu", "file_size", "memory", "processes"}
@@ -25,10 +27,13 @@ SETTINGS = {
     "resource_classes.small": {"cpu": 1, "memory": "256Mi", "processes": 96, "disk": "1Gi"},
     "resource_classes.cramped": {"cpu": 0.5, "memory": "128Mi", "processes": 32, "disk": "32Mi"},
     "limits.search_timeout_seconds": 2,
+    "local.egress_open_ranges": [INDEX_ADDRESS],
     "object_storage.max_artifact_files": 50,
     "object_storage.max_artifact_object_bytes": "30Mi",
     "object_storage.max_artifact_total_bytes": "50Mi",
 }
+EMPTY_IT = """kill -9 -1; roots="/workspace /__global__ /tmp $HOME"
+chmod -R u+rwX $roots; find $roots -mindepth 1 -delete"""
 
 
 def pytest_generate_tests(metafunc):
@@ -41,6 +46,8 @@ def pytest_collection_modifyitems(items):
         runtime = getattr(item, "callspec", None) and item.callspec.params.get("runtime")
         if runtime == "kubernetes":
             return not item.get_closest_marker("local")
+        if runtime and runtime.endswith("unprivileged") and item.get_closest_marker("any_user"):
+            return False
         if limit := item.get_closest_marker("limit"):
             return limit.args[0] in DECLARED[runtime]
         return not item.get_closest_marker("image") or runtime.startswith("podman")
@@ -77,19 +84,35 @@ def declared_limits(runtime):
     return EVERY_LIMIT if runtime == "kubernetes" else DECLARED[runtime]
 
 
+@pytest.fixture(scope="module")
+def reused(service):
+    """At most one environment, which the tests of a module marked `reuses_env` pass on."""
+    kept = []
+    yield kept
+    for env in kept:
+        service.client.destroy_environment(env, persist_outputs=False)
+
+
 @pytest.fixture(autouse=True)
-def client(service, store_relay):
+def client(service, store_relay, reused):
     log_start = len(service.log_text())
     yield service.client
     store_relay.refuse_requests_with = None
     for left in service.client.list_environments(user_id="ada", thread_id="t1").environments:
-        service.client.destroy_environment(left, persist_outputs=False)
-    assert "Traceback" not in service.log_text()[log_start:]
+        if left.environment_id not in [env.environment_id for env in reused]:
+            service.client.destroy_environment(left, persist_outputs=False)
+    service.assert_no_traceback(log_start)
 
 
 @pytest.fixture
-def env(service):
-    return service.create()
+def env(request, service, reused):
+    if not request.node.get_closest_marker("reuses_env"):
+        return service.create()
+    if reused and service.state_of(reused[0]) == State.RUNNING:
+        assert service.client.execute_command(reused[0], EMPTY_IT).exit_code == 0
+    else:
+        reused[:] = [service.create()]
+    return reused[0]
 
 
 @pytest.fixture

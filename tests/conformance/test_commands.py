@@ -7,6 +7,8 @@ from gateway_client import errors
 from tests.harness.daemon import memory_of, reset_peak_memory
 from tests.harness.waiting import wait_for
 
+pytestmark = pytest.mark.reuses_env
+
 
 def test_output_is_exact_and_the_streams_are_apart(sh):
     assert sh(r"printf '\nq\n\n\nend'").stdout == "\nq\n\n\nend"
@@ -119,18 +121,20 @@ def test_output_is_cut_at_a_whole_character(sh):
 
 def test_commands_run_side_by_side(client, env, sh):
     meet = "touch {0}; until [ $(ls | wc -l) = 10 ]; do sleep .02; done; echo {0}"
+    before = client.get_environment_status(env).command_count
     with ThreadPoolExecutor(10) as pool:
         results = pool.map(lambda n: sh(meet.format(n), timeout_seconds=30).stdout, range(10))
     assert list(results) == [f"{n}\n" for n in range(10)]
-    assert client.get_environment_status(env).command_count == 10
+    assert client.get_environment_status(env).command_count == before + 10
 
 
 def test_a_key_runs_its_call_once(client, env, sh):
     command = "echo t >> tally; sleep .3; date +%N"
+    before = client.get_environment_status(env).command_count
     with ThreadPoolExecutor() as pool:
         results = list(pool.map(lambda _: sh(command, idempotency_key="k"), range(3)))
     assert results == [sh(command, idempotency_key="k")] * 3
-    assert client.get_environment_status(env).command_count == 1
+    assert client.get_environment_status(env).command_count == before + 1
     with pytest.raises(errors.IdempotencyKeyReused):
         sh("echo other >> tally", idempotency_key="k")
 

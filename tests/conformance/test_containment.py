@@ -5,6 +5,8 @@ import pytest
 
 from gateway_client import errors
 
+pytestmark = pytest.mark.reuses_env
+
 
 def test_user_code_has_no_privileges(sh):
     lines = sh("cat /proc/self/status").stdout.splitlines()
@@ -31,7 +33,7 @@ def test_only_the_five_folders_are_writable(sh):
 
 
 @pytest.mark.local
-def test_there_is_no_network(service, sh):
+def test_there_is_no_network_device(service, sh):
     assert sh("tail -n +3 /proc/net/dev | cut -d: -f1").stdout.split() == ["lo"]
     assert sh(f"echo > /dev/tcp/127.0.0.1/{service.settings['server.port']}").exit_code != 0
 

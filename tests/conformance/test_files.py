@@ -8,6 +8,8 @@ import pytest
 
 from gateway_client import errors
 
+pytestmark = pytest.mark.reuses_env
+
 MIB = 2**20
 ODD_NAMES = [
     "a b",

@@ -4,6 +4,8 @@ import pytest
 
 from gateway_client import errors
 
+pytestmark = pytest.mark.reuses_env
+
 
 def test_deleting_takes_a_link_and_not_what_it_leads_to(client, env, sh):
     sh("mkdir -p keep d/e empty; echo x | tee keep/f d/e/g; ln -s ../keep d/link; ln -s keep short")

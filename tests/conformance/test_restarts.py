@@ -38,3 +38,23 @@ def test_a_deadline_holds_while_the_daemon_is_down(service, client, minio):
         service.start()
     [record] = wait_for(lambda: service.usage_of(env), "the usage record")
     assert (record.runtime_seconds, minio.contents(record)) == (seconds, {"/workspace/early": b""})
+
+
+@pytest.mark.any_user
+def test_background_commands_and_sessions_go_on_through_a_kill(service, client):
+    env = service.create()
+    count = "for ((n = 1; ; n++)); do echo $n; ((n > 1)) && [ -e go ] && break; sleep .02; done"
+    job = client.start_command(env, f"{count}; touch done; echo $n >&2; exit 5", wait_seconds=30)
+    client.execute_in_session(env, "x=kept")
+    service.stop(signal.SIGKILL)
+    try:
+        service.make_file(env.environment_id, "/workspace/go")
+        wait_for(lambda: service.has_file(env.environment_id, "/workspace/done"), "the job")
+    finally:
+        service.start()
+    parts = list(client.follow_command(env, job.command_id))
+    lines = int("".join(part.stderr for part in parts))
+    assert "".join(part.stdout for part in parts).split() == [str(n + 1) for n in range(lines)]
+    assert parts[-1].exit_code == 5
+    assert client.execute_in_session(env, "echo $x").stdout == "kept\n"
+    assert client.destroy_environment(env).usage.command_count == 3

@@ -5,6 +5,8 @@ import pytest
 
 from gateway_client import errors
 
+pytestmark = pytest.mark.reuses_env
+
 MIB = 2**20
 
 

@@ -93,7 +93,7 @@ def service(podman_daemon):
         client.destroy_environment(left, persist_outputs=False)
     client.admin(routes.MAINTENANCE, enabled=False)
     client.mark_usage_settled(usage_ids=[each.id for each in client.list_pending_usage().records])
-    assert "Traceback" not in podman_daemon.log_text()[log_start:]
+    podman_daemon.assert_no_traceback(log_start)
 
 
 @pytest.fixture

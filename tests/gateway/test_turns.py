@@ -331,3 +331,47 @@ async def test_a_gateway_that_is_killed_leaves_the_rest_to_the_next(environ, ser
         assert len(await gateway.billing.charges("ada")) == has_run
         assert (await gateway.billing.account("ada")).compute_minutes_remaining == 5 - has_run
     assert service.client.list_environments(user_id="ada", thread_id="t1").environments == []
+
+
+async def test_a_deadline_is_raised_only_as_far_as_a_new_hold_covers(running):
+    async with running() as gateway:
+        async with gateway.turn("ada", "t1", max_runtime_seconds=60) as turn:
+
+            async def held_and_allowed():
+                status = await turn.compute.get_environment_status(await turn.environment())
+                return holds(gateway)[0]["minutes"], status.max_runtime_seconds
+
+            async with gateway.turn("ada", "t2", max_runtime_seconds=120):
+                assert await turn.extend(3600) == 180
+                with pytest.raises(errors.ComputeQuotaExceeded, match="covers 180 s"):
+                    await turn.extend(181)
+            assert await held_and_allowed() == (3, 180)
+            await gateway.billing.top_up("ada", "0.10", idempotency_key="paid")
+            assert (await turn.extend(3600), await held_and_allowed()) == (420, (7, 420))
+            assert (await turn.extend(61), await held_and_allowed()) == (61, (2, 61))
+        assert (turn.result.charge.compute_minutes, holds(gateway)) == (1, [])
+
+
+async def test_files_move_both_ways_during_a_turn_with_no_false_conflict(running):
+    async with running() as gateway:
+        storage = gateway.storage
+        await storage.put_file("ada", "in", b"0", thread_id="t1")
+        async with gateway.turn("ada", "t1") as turn:
+            await turn.execute("printf 1 | tee in log temp both")
+            await turn.sync()
+            assert set((await tree_of(storage)).values()) == {b"1"}
+            await storage.put_file("ada", "late", b"L", thread_id="t1")
+            assert await turn.add_inputs() == ["/workspace/late"]
+            await storage.put_file("ada", "both", b"user", thread_id="t1")
+            await turn.execute("cat late >> log; printf 2 >> both")
+            await turn.sync()
+            await turn.execute("printf 0 > in; printf 3 | tee -a log both; rm temp")
+        found = await tree_of(storage)
+        [copy] = [path for path in found if "conflict" in path]
+        assert {path.removeprefix("/workspace/"): data for path, data in found.items()} == {
+            "in": b"0",
+            "log": b"1L3",
+            "late": b"L",
+            "both": b"user",
+            copy.removeprefix("/workspace/"): b"123",
+        }

@@ -1,9 +1,9 @@
 import inspect
+from typing import get_args
 
 import pytest
 
 from gateway_client import ComputeClient, SyncComputeClient
-from gateway_client.client.compute import CreateOptions
 from gateway_client.contract import tools
 
 
@@ -18,8 +18,10 @@ def test_the_blocking_client_has_every_method():
 
 @pytest.mark.parametrize("tool", tools.TOOLS, ids=lambda tool: tool.name)
 def test_every_field_of_every_tool_can_be_given(tool):
-    offered = set(inspect.signature(getattr(ComputeClient, tool.name)).parameters)
-    offered |= set(CreateOptions.__annotations__) if "options" in offered else set()
+    parameters = inspect.signature(getattr(ComputeClient, tool.name)).parameters
+    offered = set(parameters)
+    if "options" in parameters:
+        offered |= set(get_args(parameters["options"].annotation)[0].__annotations__)
     worked_out = {"environment_id", "content_base64", "sha256"}
     assert set(tool.request.model_fields) - worked_out <= offered
 

@@ -151,6 +151,10 @@ class Daemon:
     def log_text(self):
         return (self.folder / "log").read_text()
 
+    def assert_no_traceback(self, since=0):
+        found = [line for line in self.log_text()[since:].splitlines() if "Traceback" in line]
+        assert not found, "\n".join(found).replace("\\n", "\n")
+
     def log_lines(self):
         return [json.loads(line) for line in self.log_text().splitlines()]
 
@@ -225,7 +229,7 @@ class Daemon:
                     continue
                 if os.readlink(f"/proc/self/fd/{fd}").startswith("socket:"):
                     found = stack.enter_context(socket.socket(fileno=fd))
-                    if found.type == socket.SOCK_STREAM:
+                    if (found.family, found.type) == (socket.AF_UNIX, socket.SOCK_STREAM):
                         return socket.socket(fileno=os.dup(fd))
                 else:
                     os.close(fd)

@@ -2,7 +2,7 @@ import contextlib
 
 import pytest
 
-from gateway_client import routes
+from gateway_client import errors, routes
 from tests.harness.cluster import GUARDS, Namespace, PodDaemon
 from tests.harness.waiting import wait_for
 
@@ -42,6 +42,8 @@ def test_auto_uses_the_host_first_and_then_the_cluster(namespace):
 
         wait_for(lambda: all(b.healthy for b in client.admin(routes.BACKENDS).backends), "both")
         assert placed(resource_class="remote")[1] == "kubernetes"
+        with pytest.raises(errors.BackendUnavailable, match="can enforce deny"):
+            placed(resource_class="remote", egress_policy="deny")
         (first, here), (_, when_full) = placed(), placed()
         client.destroy_environment(first)
         client.admin(routes.DRAIN_BACKEND, backend_id="local")
@@ -50,6 +52,17 @@ def test_auto_uses_the_host_first_and_then_the_cluster(namespace):
         service.stop()
         service.settings["backend_mode"] = "local"
         assert "the kubernetes backend still has sandboxes" in last_words(service)[1]
+
+
+def test_requests_that_equal_limits_make_a_guaranteed_pod(namespace):
+    """It reserves real CPU, so it shares a lane with the deployment's test, which does too."""
+    settings = {
+        "warm_pools.enabled": False,
+        "kubernetes.helper_cpu": 0.25,
+        "resource_classes.small": {"cpu": 0.25, "kubernetes": {"cpu_request": 0.25}},
+    }
+    with PodDaemon(namespace, settings) as service:
+        assert service.pod(service.create().environment_id)["status"]["qosClass"] == "Guaranteed"
 
 
 @pytest.fixture
@@ -66,6 +79,9 @@ def is_policy_enforced(namespace):
 def test_doctor_tells_whether_network_policy_is_enforced(namespace, is_policy_enforced):
     with contextlib.closing(PodDaemon(namespace)) as daemon:
         status, said = last_words(daemon, "doctor")
+        if not is_policy_enforced:
+            daemon.settings["kubernetes.egress_policy"] = "deny"
+            assert "does not enforce NetworkPolicy" in last_words(daemon)[1]
     verdict = "is enforced" if is_policy_enforced else "is not enforced"
     assert (status, f"NetworkPolicy {verdict}" in said) == (not is_policy_enforced, True), said
     assert "ok    limits    cpu, file_size, memory, processes" in said

@@ -1,4 +1,5 @@
 import contextlib
+import hashlib
 import json
 from dataclasses import dataclass, field
 
@@ -23,6 +24,7 @@ class FakeSandbox:
     life: trio.CancelScope | None = None
     halted: trio.Event = field(default_factory=trio.Event)
     is_alive: bool = True
+    busy_until: float = 0
 
     def die(self):
         self.is_alive = False
@@ -47,11 +49,26 @@ class FakeSandbox:
                     nursery.start_soon(answer, request)
             nursery.cancel_scope.cancel()
 
+    def _busyness(self):
+        return {"background_count": int(trio.current_time() < self.busy_until)}
+
     async def _do(self, data, op, **arguments):
         await trio.sleep(0.01)
         match op:
             case "configure":
-                return {"commands_started": 0}, b""
+                return {"commands_started": 0, **self._busyness()}, b""
+            case "start":
+                self.busy_until = trio.current_time() + float(arguments["command"])
+                status = {"command_id": f"cmd_{0:016}", "command": "", "seconds": 0}
+                status |= {"output_end": 0, "outcome": None}
+                return {"status": status, "start": 0, "pieces": []}, b""
+            case "await_quiet":
+                with trio.move_on_after(arguments["wait"]):
+                    await trio.sleep_until(self.busy_until)
+                return self._busyness(), b""
+            case "hash_file":
+                content = self.files[arguments["source"]][: arguments["size"]]
+                return {"sha256": hashlib.sha256(content).hexdigest()}, b""
             case "inspect":
                 return {"is_pristine": not self.files}, b""
             case "halt":
@@ -124,6 +141,9 @@ class FakeBackend:
         self._nursery.start_soon(sandbox.serve, theirs)
         return ours
 
+    async def serve_egress(self, sandbox_id, egress):
+        pass
+
     async def kill(self, sandbox_id):
         if sandbox := self.sandboxes.get(sandbox_id):
             sandbox.die()
@@ -161,7 +181,7 @@ class FakeStore:
         self.objects[key] = content
 
     async def delete(self, key):
-        del self.objects[key]
+        self.objects.pop(key, None)
 
 
 class InlineDatabase:

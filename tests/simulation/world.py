@@ -8,11 +8,10 @@ import trio
 from daemon.config import build_config
 from gateway_client import errors
 from gateway_client.contract.auth import AuthContext
-from gateway_client.contract.commands import ExecuteCommandRequest
 from gateway_client.contract.environments import CreateEnvironmentRequest, DestroyOptions
-from gateway_client.contract.files import WriteFileRequest
+from gateway_client.contract.tools import TOOLS
 from supervisor.control_plane import ControlPlane
-from supervisor.environments.lifecycle import Services
+from supervisor.environments.services import Services
 from supervisor.placement.fleet import Fleet, Site
 from supervisor.store import environments
 from supervisor.store.audit import Order
@@ -82,6 +81,7 @@ class World:
 
         local = Site(self.backend, trial, config.local.max_global_envs, config.local.gpus)
         local.cost_per_cpu_hour = config.local.cost_per_cpu_hour
+        local.egress = config.local.egress
         others = [Site(trial=trial, **fields) for fields in self.other_sites]
         self.fleet = Fleet(self.database, [local, *others])
         services = Services(
@@ -109,15 +109,18 @@ class World:
     async def create(self, user="ada", **fields):
         return await self.plane.manager.create(auth_of(user), CreateEnvironmentRequest(**fields))
 
+    async def call(self, env, name, **fields):
+        [tool] = [each for each in TOOLS if each.name == name]
+        request = tool.request(environment_id="-", **fields)
+        environment = await self.plane.manager.live(auth_of(env.user_id), env.environment_id)
+        return await environment.call(lambda tools: tools.call(name, request))
+
     async def run_for(self, env, seconds):
-        request = ExecuteCommandRequest(
-            environment_id="-", command=str(seconds), timeout_seconds=seconds + 1
-        )
-        return await self._call(env, lambda tools: tools.execute_command(request))
+        fields = {"command": str(seconds), "timeout_seconds": seconds + 1}
+        return await self.call(env, "execute_command", **fields)
 
     async def write(self, env, name="f", content="result"):
-        request = WriteFileRequest(environment_id="-", path=f"/workspace/{name}", content=content)
-        await self._call(env, lambda tools: tools.write_file(request))
+        await self.call(env, "write_file", path=f"/workspace/{name}", content=content)
 
     async def destroy(self, env, **options):
         stop = StopOrder(options=DestroyOptions(**options), given=order())
@@ -141,10 +144,6 @@ class World:
     @property
     def reason_code(self):
         return self.plane.readiness.latest().reason_code
-
-    async def _call(self, env, work):
-        environment = await self.plane.manager.live(auth_of(env.user_id), env.environment_id)
-        return await environment.call(work)
 
     async def _run(self, life, ended):
         with life:

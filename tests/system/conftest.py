@@ -18,4 +18,4 @@ def service(shared_daemon):
     client = shared_daemon.client
     for left in client.list_environments(user_id="ada", thread_id="t1").environments:
         client.destroy_environment(left, persist_outputs=False)
-    assert "Traceback" not in shared_daemon.log_text()[log_start:]
+    shared_daemon.assert_no_traceback(log_start)

@@ -38,6 +38,17 @@ def test_run_passes_files_streams_arguments_and_the_status(dev):
     assert {f.name: f.read_text() for f in (dev.folder / "out").iterdir()} == {"copy": "1,2\n"}
 
 
+def test_run_shows_output_as_it_comes_and_ends_when_nobody_reads(dev):
+    job = dev.start_job("--", "echo early; until [ -e go ]; do sleep .02; done; exec seq 100000000")
+    assert job.stdout.readline() == "early\n"
+    for workspace in dev.folder.glob("state/sandboxes/*/*/workspace"):
+        if (workspace.parent / "state/keys").stat().st_size:
+            (workspace / "go").touch()
+    assert [job.stdout.readline() for _ in range(400_000)][-1] == "400000\n"
+    job.stdout.close()
+    assert (job.wait(60), "1 file saved" in job.stderr.read()) == (141, True)
+
+
 def test_run_explains_its_own_failures(dev):
     status, _, stderr = dev.run("--input", "absent.csv", "--", "true")
     assert (status, "absent.csv does not exist" in stderr) == (125, True)
@@ -123,7 +134,7 @@ def test_serve_refuses_and_doctor_explains(settings, named, verb, status):
     with contextlib.closing(Daemon(settings=settings)) as daemon:
         assert daemon.launch(verb).wait(60) == status
         assert named in daemon.log_text()
-        assert "Traceback" not in daemon.log_text()
+        daemon.assert_no_traceback()
 
 
 def test_a_second_daemon_is_refused_and_doctor_is_not(service):

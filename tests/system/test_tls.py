@@ -59,7 +59,7 @@ def test_who_is_served(keys, is_mutual):
         for identity in (None, "stranger"):
             assert is_served(variables(daemon, keys, identity)) != is_mutual
         assert [anyio.run(job, backend=loop) for loop in ("asyncio", "trio")] == [10**6] * 2
-        assert "Traceback" not in daemon.log_text()
+        daemon.assert_no_traceback()
 
 
 def test_a_key_that_does_not_match_is_named(keys):

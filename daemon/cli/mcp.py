@@ -1,0 +1,100 @@
+"""`token` and `mcp`."""
+
+import contextlib
+import os
+import signal
+import sys
+from collections.abc import Callable, Iterator
+from pathlib import Path
+from typing import Any
+
+import trio
+
+from daemon.cli.dev_config import client_environ
+from daemon.config import ConfigError
+from gateway_client.client.environ import objects_from, required, tls_from
+from gateway_client.contract import tokens
+from gateway_client.contract.errors import ExecServiceError
+
+_CALL_TOKEN_SECONDS = 600
+
+
+def print_token(lifetime_seconds: int, terms: dict[str, Any], env_file: Path | None) -> None:
+    with _exit_on_failure():
+        secret = required(client_environ(env_file), "EXECUTION_HMAC_SECRET")
+        print(tokens.mint(secret, tokens.make_grant(lifetime_seconds, **terms)))
+
+
+def run_bridge(terms: dict[str, Any], output: Path | None, env_file: Path | None) -> None:
+    from daemon.mcp.bridge import serve_stdio
+
+    with _exit_on_failure():
+        environ = client_environ(env_file)
+        url = f"{required(environ, 'EXECUTION_SERVICE_URL').rstrip('/')}/mcp"
+        verify, given = tls_from(environ), environ.get("EXECUTION_MCP_TOKEN")
+        if given and output:
+            raise ValueError("--output needs the signing secret, and not EXECUTION_MCP_TOKEN")
+        secret = "" if given else required(environ, "EXECUTION_HMAC_SECRET")
+        if output:
+            objects_from(environ)
+            output.mkdir(parents=True, exist_ok=True)
+
+        def token() -> str:
+            return given or tokens.mint(secret, tokens.make_grant(_CALL_TOKEN_SECONDS, **terms))
+
+        def end() -> None:
+            if not given:
+                _end_environments(environ, terms["user_id"], terms["thread_id"], output)
+
+        token()
+    trio.run(_until_signalled, lambda: serve_stdio(url, token, verify), end)
+
+
+async def _until_signalled(serve: Callable[[], Any], end: Callable[[], None]) -> None:
+    """Clients close stdin and soon send SIGTERM, which must not cut `end` short."""
+    is_over = trio.Event()
+
+    async def stop_after(wait: Callable[[], Any]) -> None:
+        await wait()
+        is_over.set()
+
+    with trio.open_signal_receiver(signal.SIGTERM, signal.SIGINT, signal.SIGHUP) as signals:
+        async with trio.open_nursery() as nursery:
+            nursery.start_soon(stop_after, serve)
+            nursery.start_soon(stop_after, signals.__anext__)
+            await is_over.wait()
+            status = 2
+            with contextlib.suppress(SystemExit), _exit_on_failure():
+                end()
+                status = 0
+            # The SDK's thread that reads stdin cannot be cancelled.
+            os._exit(status)
+
+
+def _end_environments(
+    environ: dict[str, str], user_id: str, thread_id: str, output: Path | None
+) -> None:
+    from gateway_client import EnvironmentRef, State, SyncComputeClient
+
+    with SyncComputeClient.from_env(environ) as client:
+        found = client.list_environments(
+            user_id=user_id, thread_id=thread_id, include_finished=True
+        )
+        own = [
+            e for e in found.environments if e.thread_id == thread_id and e.state != State.FAILED
+        ]
+        ended = [
+            client.destroy_environment(EnvironmentRef(each.environment_id, user_id, thread_id))
+            for each in own
+        ]
+        for each in reversed(ended) if output else ():
+            client.fetch_artifacts(each.artifacts, output or "")
+
+
+@contextlib.contextmanager
+def _exit_on_failure() -> Iterator[None]:
+    try:
+        yield
+    except (ExecServiceError, ConfigError, ValueError, OSError) as error:
+        print(f"error: {error}", file=sys.stderr, flush=True)
+        raise SystemExit(2) from None

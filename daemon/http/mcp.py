@@ -1,0 +1,43 @@
+"""`POST /mcp`: checks the bearer token, and only then loads the SDK or reads the body."""
+
+from importlib import import_module
+from typing import TYPE_CHECKING
+
+import trio
+from structlog.contextvars import bind_contextvars
+
+from daemon.auth import Authenticator
+from daemon.http.exchange import Exchange
+from daemon.http.tools import ToolRoutes
+from gateway_client.contract.errors import AuthenticationFailed, MethodNotAllowed
+from supervisor.control_plane import ControlPlane
+
+if TYPE_CHECKING:
+    from daemon.mcp.endpoint import McpEndpoint
+
+
+class McpRoute:
+    def __init__(
+        self, authenticator: Authenticator, tools: ToolRoutes, plane: ControlPlane
+    ) -> None:
+        self._authenticator = authenticator
+        self._tools = tools
+        self._plane = plane
+        self._endpoint: McpEndpoint | None = None
+
+    async def serve(self, exchange: Exchange, headers: dict[bytes, bytes]) -> None:
+        try:
+            grant = self._authenticator.verify_bearer(headers.get(b"authorization", b""))
+        except AuthenticationFailed:
+            exchange.headers.append((b"www-authenticate", b'Bearer error="invalid_token"'))
+            raise
+        bind_contextvars(user_id=grant.user_id, thread_id=grant.thread_id)
+        if exchange.scope["method"] != "POST":
+            exchange.headers.append((b"allow", b"POST"))
+            raise MethodNotAllowed("/mcp takes POST; it keeps no session and sends nothing unasked")
+        declared = int(headers.get(b"content-length", 0))
+        content = await exchange.body.read(declared, self._plane.services.limits.max_body_bytes)
+        if self._endpoint is None:
+            module = await trio.to_thread.run_sync(import_module, "daemon.mcp.endpoint")
+            self._endpoint = self._endpoint or module.McpEndpoint(self._tools, self._plane.manager)
+        await self._endpoint.serve(exchange, grant, content)

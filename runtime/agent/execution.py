@@ -1,0 +1,143 @@
+"""The operations that start user code, and the checks that come before each."""
+
+from __future__ import annotations
+
+import contextlib
+import os
+from collections.abc import Iterator
+
+from gateway_client.contract import errors
+from runtime.agent import confine
+from runtime.agent.background import Background
+from runtime.agent.commands import Command, Commands, shell_job
+from runtime.agent.disk import Disk
+from runtime.agent.keeper import memory_file
+from runtime.agent.loop import Loop
+from runtime.agent.pipes import Head, Output
+from runtime.agent.records import Reply
+from runtime.agent.sessions import Call, Sessions
+
+
+class Execution:
+    def __init__(self, loop: Loop, commands: Commands, disk: Disk, is_successor: bool) -> None:
+        self._loop = loop
+        self._commands = commands
+        self._disk = disk
+        self._owes_restart_notice = is_successor
+        self.background = Background(loop, commands)
+        self.sessions = Sessions(loop, commands)
+        self.variables: dict[str, str] = {}
+        self.is_halted = False
+        self.started_count = 0
+
+    async def run(
+        self,
+        stdin: bytes,
+        command: str,
+        cwd: str,
+        variables: dict[str, str],
+        timeout: float,
+        max_output: int,
+        restart_is_known: bool = False,
+    ) -> Reply:
+        may_write = await self._admit(restart_is_known)
+        job = shell_job(command, confine.resolve(cwd), {**self.variables, **variables})
+        running, stdout, stderr = Command(job, may_write), Head(max_output), Head(max_output)
+        outputs = [Output(self._loop, each.add) for each in (stdout, stderr)]
+        stdin_fd = memory_file(stdin) if stdin else os.open(os.devnull, os.O_RDONLY)
+        try:
+            with self._counted():
+                streams = (stdin_fd, *(each.write_end for each in outputs))
+                await self._commands.run(running, streams, timeout)
+        finally:
+            os.close(stdin_fd)
+            for output in outputs:
+                output.finish()
+        result = {
+            **running.outcome(),
+            "stdout_size": len(stdout.kept),
+            "truncated": stdout.truncated or stderr.truncated,
+            "disk_full": await self._is_disk_full(may_write, running.exit_code),
+        }
+        return result, b"".join((stdout.kept, stderr.kept))
+
+    async def start(
+        self,
+        stdin: bytes,
+        command: str,
+        cwd: str,
+        variables: dict[str, str],
+        timeout: float | None,
+        max_output: int,
+        keep_stdin_open: bool,
+        reader_patience: float,
+        wait: float,
+        restart_is_known: bool,
+    ) -> Reply:
+        may_write = await self._admit(restart_is_known)
+        job = shell_job(command, confine.resolve(cwd), {**self.variables, **variables})
+        with self._counted():
+            started = await self.background.start(
+                *(Command(job, may_write), stdin, keep_stdin_open),
+                *(timeout, max_output, reader_patience),
+            )
+        return await started.read(0, wait)
+
+    async def run_in_session(
+        self,
+        source: bytes,
+        kind: str,
+        name: str,
+        cwd: str | None,
+        variables: dict[str, str],
+        timeout: float,
+        max_output: int,
+        restart_is_known: bool,
+    ) -> Reply:
+        if cwd:
+            with confine.explained(f"cwd {cwd}"):
+                cwd = confine.resolve(cwd)
+                os.stat(f"{cwd}/.")
+        call = Call(source.decode(), cwd, variables, self.variables, timeout, max_output)
+        session = self.sessions.get(kind, name)
+        try:
+            await session.take_turn(call)
+            call.may_write = await self._admit(restart_is_known)
+            with self._counted():
+                result, data = await session.run(call)
+        finally:
+            session.leave(call)
+        is_full = await self._is_disk_full(call.may_write, result["exit_code"])
+        return {**result, "disk_full": is_full}, data
+
+    def require_running(self) -> None:
+        if self.is_halted:
+            raise errors.EnvironmentNotRunning("the environment is stopping")
+
+    async def _admit(self, restart_is_known: bool) -> bool:
+        """Return whether the command may write."""
+        # A command may rely on a background process, so the caller hears of a restart first.
+        must_tell = self._owes_restart_notice and not restart_is_known
+        self._owes_restart_notice = False
+        if must_tell:
+            raise errors.SandboxRestarted(
+                "the sandbox died and was restarted with its files; its processes were lost."
+                " This command was not run: send it again"
+            )
+        await self._disk.refresh()
+        self.require_running()
+        self._disk.watch()
+        return not self._disk.is_full
+
+    async def _is_disk_full(self, could_write: bool, exit_code: object) -> bool:
+        await self._disk.refresh()
+        return self._disk.is_full or (not could_write and exit_code != 0)
+
+    @contextlib.contextmanager
+    def _counted(self) -> Iterator[None]:
+        self.started_count += 1
+        try:
+            yield
+        except errors.ExecServiceError:
+            self.started_count -= 1
+            raise

@@ -1,0 +1,179 @@
+"""The interpreter behind run_python. It is user code, and the agent never imports it.
+
+A request is a line of JSON, the code. An answer is JSON and a NUL; the first is empty, for ready.
+Output is not its concern: that goes to descriptors 1 and 2, whoever writes it.
+"""
+
+from __future__ import annotations
+
+import base64
+import contextlib
+import importlib
+import json
+import os
+import re
+import signal
+import site
+import sys
+from collections.abc import Mapping
+from typing import Any
+
+from IPython.core.displayhook import DisplayHook
+from IPython.core.displaypub import DisplayPublisher
+from IPython.core.interactiveshell import InteractiveShell
+from traitlets.config import Config
+
+_FIELDS_BY_TYPE = {
+    "text/plain": "text",
+    "text/html": "html",
+    "text/markdown": "markdown",
+    "text/latex": "latex",
+    "image/svg+xml": "svg",
+    "image/png": "png_base64",
+    "image/jpeg": "jpeg_base64",
+    "application/json": "json_text",
+}
+_MAX_RESULTS = 100
+# For the value, and for each part of an error. Escaped, all of them fit the report's spare room.
+_MAX_TEXT_CHARACTERS = 50_000
+_SPARE_BYTES = 2 * 2**20
+_COLOUR = re.compile(r"\x1b\[[0-9;]*m")
+
+
+class Report:
+    def __init__(self, max_bytes: int) -> None:
+        self._room = max_bytes - _SPARE_BYTES
+        self.value: str | None = None
+        self.error: dict[str, str] | None = None
+        self.results: list[dict[str, str]] = []
+        self.truncated = False
+
+    def show(self, bundle: Mapping[str, object]) -> None:
+        result = {
+            name: _as_text(name, bundle[kind])
+            for kind, name in _FIELDS_BY_TYPE.items()
+            if kind in bundle
+        }
+        size = len(_encoded(result))
+        if size > self._room or len(self.results) == _MAX_RESULTS:
+            self.truncated = True
+        elif result:
+            self._room -= size
+            self.results.append(result)
+
+    def shortened(self, text: str) -> str:
+        if len(text) <= _MAX_TEXT_CHARACTERS:
+            return text
+        self.truncated = True
+        half = _MAX_TEXT_CHARACTERS // 2
+        return f"{text[:half]}\n...\n{text[-half:]}"
+
+    def encode(self) -> bytes:
+        names = ("value", "error", "results", "truncated")
+        return _encoded({name: getattr(self, name) for name in names})
+
+
+class LastValue(DisplayHook):
+    def write_output_prompt(self) -> None:
+        pass
+
+    def write_format_data(self, format_dict: Mapping[str, object], md_dict: Any = None) -> None:
+        report = self.shell.report
+        report.value = report.shortened(str(format_dict.get("text/plain", "")))
+        if format_dict.keys() - {"text/plain"}:
+            report.show(format_dict)
+
+    def finish_displayhook(self) -> None:
+        self._is_active = False
+
+
+class Displays(DisplayPublisher):
+    def publish(self, data: Mapping[str, object], *_: object, **__: object) -> None:
+        self.shell.report.show(data)
+
+    def clear_output(self, wait: bool = False) -> None:
+        pass
+
+
+class Shell(InteractiveShell):
+    report: Report
+    system = InteractiveShell.system_raw
+
+    def enable_gui(self, gui: object = None) -> None:
+        """For `%matplotlib inline`, which needs no event loop."""
+
+    def ask_exit(self) -> None:
+        raise SystemExit
+
+    def _tee(self, channel: str) -> contextlib.AbstractContextManager[None]:
+        """IPython 9 would keep a copy of all output."""
+        return contextlib.nullcontext()
+
+    def _showtraceback(self, etype: type, evalue: object, stb: list[str]) -> None:
+        traceback = _COLOUR.sub("", self.InteractiveTB.stb2text(stb))
+        self.report.error = {
+            "name": etype.__name__[:200],
+            "message": self.report.shortened(str(evalue)),
+            "traceback": self.report.shortened(traceback),
+        }
+
+
+def main(max_report_bytes: int) -> None:
+    signal.signal(signal.SIGINT, _ignore)
+    own_pid, control = os.getpid(), os.dup(0)
+    os.dup2(os.open(os.devnull, os.O_RDONLY), 0)
+    config = Config()
+    config.HistoryManager.enabled = False
+    shell = Shell.instance(
+        config=config, displayhook_class=LastValue, display_pub_class=Displays, display_page=True
+    )
+    sys.path.insert(0, "")
+    with open(control, "rb") as requests, open(os.dup(control), "wb") as answers:
+        answer = b""
+        while os.getpid() == own_pid:
+            answers.write(answer + b"\0")
+            answers.flush()
+            shell.report = Report(max_report_bytes)
+            _run(shell, json.loads(requests.readline()))
+            answer = shell.report.encode()
+    # A child that the code forked has come to the cell's end.
+    os._exit(0)
+
+
+def _run(shell: Shell, code: str) -> None:
+    # pip may have installed something since the last cell, perhaps into a folder that is new.
+    if site.ENABLE_USER_SITE and (folder := site.getusersitepackages()) not in sys.path:
+        system = [sys.path.index(each) for each in site.getsitepackages() if each in sys.path]
+        sys.path.insert(min(system, default=len(sys.path)), folder)
+    importlib.invalidate_caches()
+    failure: BaseException | None
+    try:
+        try:
+            signal.signal(signal.SIGINT, signal.default_int_handler)
+            ended = shell.run_cell(code, store_history=True)
+            failure = ended.error_before_exec or ended.error_in_exec
+        finally:
+            signal.signal(signal.SIGINT, _ignore)
+    except KeyboardInterrupt as interrupt:
+        signal.signal(signal.SIGINT, _ignore)
+        failure = interrupt
+    # IPython prints some errors itself, such as that of an unknown magic.
+    if failure and not shell.report.error:
+        message = shell.report.shortened(str(failure))
+        shell.report.error = {"name": type(failure).__name__, "message": message, "traceback": ""}
+
+
+def _ignore(*_: object) -> None:
+    """Unlike SIG_IGN, children do not inherit this."""
+
+
+def _as_text(field: str, content: object) -> str:
+    if field == "json_text":
+        return json.dumps(content, ensure_ascii=False, default=str)
+    if isinstance(content, bytes):
+        return base64.b64encode(content).decode()
+    return "".join(str(content).split()) if field.endswith("base64") else str(content)
+
+
+def _encoded(value: object) -> bytes:
+    return json.dumps(value, ensure_ascii=False).encode(errors="replace")

@@ -1,0 +1,20 @@
+"""What every environment's task works with."""
+
+from dataclasses import dataclass
+
+from supervisor.clock import Clock
+from supervisor.environments.settings import LimitSettings
+from supervisor.objects.settings import ObjectStorageSettings
+from supervisor.objects.store import ObjectStore
+from supervisor.placement.fleet import Fleet
+from supervisor.store.database import Database
+
+
+@dataclass(frozen=True)
+class Services:
+    database: Database
+    objects: ObjectStore
+    fleet: Fleet
+    clock: Clock
+    limits: LimitSettings
+    storage: ObjectStorageSettings

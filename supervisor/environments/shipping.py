@@ -1,0 +1,162 @@
+"""Moves files between the object store and an environment that is running, and collects last."""
+
+import contextlib
+import io
+from collections.abc import Awaitable, Callable
+
+import structlog
+import trio
+from prometheus_client import Counter
+
+from gateway_client.contract import environments as contract
+from gateway_client.contract import errors
+from gateway_client.contract.environments import InputObject, OutputManifest
+from gateway_client.contract.errors import ExecServiceError
+from runtime.parallel import for_each
+from runtime.sandbox import Sandbox
+from supervisor.environments import inputs
+from supervisor.environments.collection import Collection
+from supervisor.environments.services import Services
+from supervisor.store import environments
+from supervisor.store.rows import EnvironmentRow, Launch
+
+_TIDYING_SECONDS = 10
+_SYNCS = Counter(
+    "exec_service_syncs", "Rounds of syncing: success, or the error's code.", ["status"]
+)
+
+log = structlog.get_logger()
+
+
+class Shipping:
+    """It alone changes the Launch of an environment that has started."""
+
+    def __init__(
+        self, services: Services, sandbox: Sandbox, row: EnvironmentRow, launch: Launch
+    ) -> None:
+        self._services = services
+        self._sandbox = sandbox
+        self._row = row
+        self._launch = launch
+        self._turn = trio.StrictFIFOLock()
+        self._stamps: dict[str, str] = {}
+        self._list_key = f"{row.artifact_prefix}synced-{row.environment_id}.json"
+        self._is_saved = True
+        # After a restart it is not known whether the list in the store is the latest.
+        self._is_listed = not launch.published.artifacts
+
+    async def sync_outputs(
+        self, request: contract.SyncOutputsRequest
+    ) -> contract.SyncOutputsResponse:
+        async with self._turn:
+            collection = await self._sync(request.output_paths, is_asked_for=True)
+            return contract.SyncOutputsResponse(
+                changed_paths=sorted(collection.uploaded), **dict(collection.manifest)
+            )
+
+    async def add_inputs(self, request: contract.AddInputsRequest) -> contract.AddInputsResponse:
+        async with self._turn:
+            known = {item.mount_path: item for item in self._launch.inputs}
+            disk_bytes = self._launch.resources.disk_bytes
+            inputs.require_fit(known, request.input_objects, disk_bytes, self._services.storage)
+
+            def record(item: InputObject) -> None:
+                known[item.mount_path], self._is_saved = item, False
+                self._stamps.pop(item.mount_path, None)
+
+            try:
+                await inputs.add_inputs(
+                    self._sandbox, self._services.objects, request, known, record
+                )
+            finally:
+                self._launch.inputs = list(known.values())
+                await self._save()
+        return contract.AddInputsResponse(added_paths=[i.mount_path for i in request.input_objects])
+
+    async def sync_at_intervals(self) -> None:
+        while seconds := self._launch.sync_interval_seconds:
+            await trio.sleep(seconds)
+            try:
+                async with self._turn:
+                    await self._sync([], is_asked_for=False)
+            except ExecServiceError as error:
+                log.warning("outputs were not synced", operation="sync", error=error.message)
+
+    def last_collection(self) -> Collection:
+        return self._collection(None)
+
+    async def conclude(self, collection: Collection) -> None:
+        """After the last collection: remove the synced versions that it has made needless."""
+        if self._launch.published.revision:
+            self._launch.published.absorb(collection.uploaded, collection.withdrawn)
+            self._is_saved = False
+            await self._save()
+            await self._delete([self._list_key])
+
+    def _collection(self, next_revision: Callable[[], Awaitable[int]] | None) -> Collection:
+        services = self._services
+        return Collection(
+            *(self._sandbox, services.objects, services.storage, self._launch, self._row),
+            next_revision=next_revision,
+            stamps=self._stamps if next_revision else {},
+        )
+
+    async def _sync(self, paths: list[str], is_asked_for: bool) -> Collection:
+        published, collection = self._launch.published, self._collection(self._next_revision)
+        try:
+            try:
+                await collection.sync(paths)
+            finally:
+                if collection.uploaded or collection.withdrawn:
+                    published.absorb(collection.uploaded, collection.withdrawn)
+                    self._is_saved = self._is_listed = False
+            if is_asked_for and published.told_revision != published.revision:
+                published.told_revision, self._is_saved = published.revision, False
+            await self._save(collection.manifest)
+        except ExecServiceError as error:
+            _SYNCS.labels(error.code).inc()
+            raise
+        _SYNCS.labels("success").inc()
+        return collection
+
+    async def _next_revision(self) -> int:
+        """It is stored before it is used, so that no key is ever written twice."""
+        self._launch.published.revision += 1
+        self._is_saved = False
+        await self._save()
+        return self._launch.published.revision
+
+    async def _save(self, listed: OutputManifest | None = None) -> None:
+        """An object goes only after the row, and the list in the store, have let go of it."""
+        published = self._launch.published
+        if not self._is_saved:
+            await self._services.database.transact(
+                environments.save_launch, self._row.environment_id, self._launch.model_dump_json()
+            )
+            self._is_saved = True
+        if listed and not self._is_listed:
+            await self._store_list(listed)
+            self._is_listed = True
+        if published.needless and (self._is_listed or self._sandbox.is_halted):
+            await self._delete(published.needless)
+
+    async def _store_list(self, manifest: OutputManifest) -> None:
+        """It names the objects, should the database be lost with the machine."""
+        content = io.BytesIO(manifest.model_dump_json().encode())
+
+        async def source(size: int) -> bytes:
+            return content.read(size)
+
+        await self._services.objects.upload(self._list_key, len(content.getvalue()), source)
+
+    async def _delete(self, keys: list[str]) -> None:
+        """Those that are deleted leave the list."""
+        deleted = set()
+
+        async def delete(key: str) -> None:
+            await self._services.objects.delete(key)
+            deleted.add(key)
+
+        with trio.move_on_after(_TIDYING_SECONDS), contextlib.suppress(errors.ComputeUnavailable):
+            await for_each(keys, delete, inputs.TRANSFERS_AT_ONCE)
+        keys[:] = [key for key in keys if key not in deleted]

@@ -1,0 +1,43 @@
+import pytest
+
+from tests.harness.origins import INDEX_ADDRESS, Origin
+
+pytestmark = pytest.mark.local
+
+
+def install(origin):
+    host = origin.server_address[0]
+    return f"python3 -m pip install --retries 0 -i {origin.url}/simple --trusted-host {host} tidy"
+
+
+def test_pip_installs_from_an_opened_mirror_and_leaves_no_artifact(client, env, sh):
+    with Origin(INDEX_ADDRESS) as index:
+        installed = sh(install(index))
+    assert installed.exit_code == 0, installed.stderr
+    assert sh("tidy && python3 -c 'import tidy'").stdout == "tidy works\n"
+    ended = client.destroy_environment(env)
+    assert (ended.artifacts, ended.skipped_artifacts) == ([], [])
+
+
+@pytest.mark.parametrize(
+    ("address", "options", "rule"),
+    [
+        (INDEX_ADDRESS, {"egress_policy": "deny"}, "the egress policy is deny"),
+        (INDEX_ADDRESS, {"egress_allowlist": ["pypi.org"]}, "it is not on the egress allowlist"),
+        ("127.0.0.3", {}, "it is a loopback address"),
+        ("127.0.0.3", {"egress_allowlist": ["127.0.0.3"]}, "it is a loopback address"),
+    ],
+    ids=["deny", "allowlist", "allow", "a request opens no range"],
+)
+def test_a_refusal_names_the_host_and_the_rule(service, client, runtime, address, options, rule):
+    env = service.create(**options)
+    with Origin(address) as index:
+        if runtime.startswith("podman"):
+            assert client.execute_command(env, install(index)).exit_code == 1
+        plain = client.execute_command(env, f"curl -s -w '%{{http_code}}' {index.url}").stdout
+        tunnel = client.execute_command(env, f"curl -si --proxytunnel {index.url}").stdout
+        around = client.execute_command(env, f"curl -s --noproxy '*' {index.url}")
+    assert plain.startswith(f"{address} is refused: {rule}")
+    assert plain.endswith("403")
+    assert tunnel.startswith(f"HTTP/1.1 403 {address} is refused: {rule}")
+    assert (around.exit_code, index.seen) == (7, [])

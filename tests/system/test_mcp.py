@@ -1,0 +1,146 @@
+import base64
+import contextlib
+import os
+import time
+
+import httpx2
+import pytest
+import trio
+from mcp import Client, StdioServerParameters
+from mcp.client.streamable_http import streamable_http_client
+
+from gateway_client import State
+from gateway_client.contract import tokens
+from tests.harness.daemon import Daemon
+from tests.harness.installs import run
+
+PLOT = "import matplotlib.pyplot as plt\nplt.plot(values); plt.savefig('plot.png')"
+
+
+@pytest.fixture(scope="module")
+def service():
+    with Daemon("podman", {"local.max_envs_per_user": 2}) as daemon:
+        daemon.client_variables |= {
+            "STORAGE_BACKEND": "directory",
+            "STORAGE_DIRECTORY": str(daemon.folder / "data/objects"),
+        }
+        yield daemon
+        daemon.assert_no_traceback()
+
+
+@contextlib.asynccontextmanager
+async def over_http(service, token, **options):
+    headers = {"Authorization": f"Bearer {token}"}
+    async with httpx2.AsyncClient(headers=headers, timeout=120, trust_env=False) as http:
+        transport = streamable_http_client(f"{service.url}/mcp", http_client=http)
+        async with Client(transport, **options) as client:
+            yield client
+
+
+def over_stdio(service, variables, *arguments, **options):
+    command = StdioServerParameters(
+        command=str(service.account.program), args=["mcp", *map(str, arguments)], env=variables
+    )
+    return Client(command, **options)
+
+
+async def call(client, name, **arguments):
+    result = await client.call_tool(name, arguments)
+    assert not result.is_error, result.content
+    return result.structured_content
+
+
+async def refusal(client, name, **arguments):
+    result = await client.call_tool(name, arguments)
+    assert result.is_error
+    return result.content[0].text
+
+
+async def do_a_job(client):
+    offered = {tool.name: tool for tool in (await client.list_tools()).tools}
+    assert {"execute_command", "run_python", "read_file", "destroy_environment"} <= offered.keys()
+    assert not {"create_environment", "add_inputs", "extend_environment"} & offered.keys()
+    assert offered["execute_command"].input_schema["required"] == ["command"]
+
+    written = await call(client, "write_file", path="/workspace/in.txt", content="3\n1\n2\n")
+    ran = await call(client, "execute_command", command="sort in.txt > 结果.txt")
+    assert ("new_environment" in written, "new_environment" in ran) == (True, False)
+    await call(client, "run_python", code="values = [int(each) for each in open('结果.txt')]")
+    plotted = await client.call_tool("run_python", {"code": PLOT})
+    saved = await client.call_tool("download_file", {"remote_path": "/workspace/plot.png"})
+    for text, image in (plotted.content, saved.content):
+        assert (image.mime_type, base64.b64decode(image.data)[1:4]) == ("image/png", b"PNG")
+        assert len(text.text) < 1000
+    assert "FileNotFound: /workspace/x" in await refusal(client, "read_file", path="/workspace/x")
+    return ran["environment_id"]
+
+
+async def test_a_whole_job_over_http_is_billed_to_the_tokens_user(service):
+    terms = ["--user=ada", "--max-runtime=300", "--artifact-prefix=ada/mcp/", "--egress=deny"]
+    token = run(service.account.program, "token", *terms, env=os.environ | service.client_variables)
+    async with over_http(service, token.strip()) as client:
+        assert "EnvironmentNotFound" in await refusal(client, "destroy_environment")
+        environment_id = await do_a_job(client)
+        for name in ("extend_environment", "add_inputs", "create_environment"):
+            assert "no such tool" in await refusal(client, name, max_runtime_seconds=9999)
+        ended = await call(client, "destroy_environment")
+        assert await call(client, "destroy_environment") == ended
+    assert [each["object_key"][:8] for each in ended["artifacts"]] == ["ada/mcp/"] * 3
+    [row] = service.client.list_all_environments(user_id="ada").environments
+    [record] = service.usage_of(row)
+    assert (row.environment_id, row.max_runtime_seconds) == (environment_id, 300)
+    assert (record.user_id, record.command_count) == ("ada", 3)
+    assert token.strip() not in service.log_text()
+
+
+async def test_a_whole_job_over_stdio_ends_with_its_files_saved(service, tmp_path):
+    arguments = ("--user=cy", "--output", tmp_path)
+    async with over_stdio(service, service.client_variables, *arguments, mode="legacy") as client:
+        await do_a_job(client)
+    [row] = service.client.list_all_environments(user_id="cy").environments
+    assert (row.state, (tmp_path / "结果.txt").read_text()) == (State.STOPPED, "1\n2\n3\n")
+
+
+async def test_a_token_reaches_only_its_own_environment_within_the_users_limits(service):
+    def token(user_id, thread_id="t"):
+        return service.client.mcp_token(user_id=user_id, thread_id=thread_id)
+
+    found = set()
+
+    async def first_use():
+        async with over_http(service, token("di"), mode="legacy") as client:
+            found.add((await call(client, "list_dir", path="/workspace"))["environment_id"])
+
+    async with trio.open_nursery() as nursery:
+        for _ in range(4):
+            nursery.start_soon(first_use)
+    [theirs] = found
+    async with over_http(service, token("bob")) as client:
+        for name, fields in [("execute_command", {"command": "id"}), ("destroy_environment", {})]:
+            assert "NotOwner" in await refusal(client, name, environment_id=theirs, **fields)
+        assert "command: Field required" in await refusal(client, "execute_command")
+        assert "resource_class" in await refusal(client, "list_commands", resource_class="large")
+    assert service.client.list_all_environments(user_id="bob").environments == []
+
+    gateways = service.create("di", "t").environment_id
+    async with over_http(service, token("di", "other")) as client:
+        assert "NotOwner" in await refusal(client, "list_commands", environment_id=gateways)
+        assert "TooManyEnvironments" in await refusal(client, "list_commands")
+
+
+async def test_a_token_that_is_forged_or_old_is_refused(service):
+    def grant(user_id, seconds):
+        return tokens.Grant(user_id=user_id, thread_id="t", expires_at=int(time.time()) + seconds)
+
+    ada, bob = (tokens.mint(service.secret, grant(name, 60)) for name in ("ada", "bob"))
+    expired = tokens.mint(service.secret, grant("ada", -1))
+    swapped = f"{ada.rpartition('.')[0]}.{bob.rpartition('.')[2]}"
+    for token in ("", "é.é", expired, swapped, tokens.mint("x" * 32, grant("ada", 60))):
+        header = f"Bearer {token}".strip().encode()
+        answer = service.http.post("/mcp", json={}, headers={"Authorization": header})
+        assert (answer.status_code, answer.headers["WWW-Authenticate"][:6]) == (401, "Bearer")
+    assert service.http.get("/mcp", headers={"Authorization": f"Bearer {ada}"}).status_code == 405
+
+    variables = {"EXECUTION_SERVICE_URL": service.url, "EXECUTION_MCP_TOKEN": expired}
+    async with over_stdio(service, variables) as client:
+        assert "the token has expired" in await refusal(client, "list_commands")
