@@ -25,7 +25,7 @@ local:
   runtime_root: ${EXEC_STATE_DIR}/sandboxes
   max_envs_per_user: 3
   max_global_envs: 20
-  default_egress_policy: deny
+  default_egress_policy: allow
   # Rootless Podman on cgroup v1 enforces neither of these. To run without them:
   # accept_unenforced_limits: [cpu, memory]
 
