@@ -108,6 +108,13 @@ class ScanPage(BaseModel):
     more: bool
 
 
+class LiveFile(BaseModel):
+    size: Count
+    inode: int
+    stamp: str = Field(max_length=100)
+    is_being_written: bool
+
+
 class Digest(BaseModel):
     sha256: Sha256
 
@@ -163,3 +170,4 @@ SETTLE_INPUT = Operation("settle_input", Done)
 SCAN = Operation("scan", ScanPage)
 READ_CHUNK = Operation("read_chunk", Done)
 HASH_FILE = Operation("hash_file", Digest)
+LOOK_AT = Operation("look_at", LiveFile)

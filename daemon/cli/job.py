@@ -18,7 +18,12 @@ from gateway_client.client.blocking import SyncComputeClient
 from gateway_client.client.handles import EnvironmentRef, Job
 from gateway_client.contract.background import CommandOutput
 from gateway_client.contract.environments import DestroyEnvironmentResponse
-from gateway_client.contract.errors import ComputeUnavailable, ExecServiceError
+from gateway_client.contract.errors import (
+    ArtifactLimitExceeded,
+    ArtifactUploadFailed,
+    ComputeUnavailable,
+    ExecServiceError,
+)
 
 # As for `env` and `timeout`: the job could not be run, or its results not be brought back.
 SERVICE_FAILED = 125
@@ -100,14 +105,13 @@ def run_job(order: JobOrder, env_file: Path | None) -> int:
     if job.ended:
         _summarise(job.ended, job.files, order.output)
     if job.ended is None or len(job.files) < len(job.ended.artifacts):
-        again = ["collect", job.environment_id, "--user", job.user_id, "--output", order.output]
-        _say(f"the outputs are kept; to fetch them: exec-service {shlex.join(map(str, again))}")
+        _advise_collecting(job, order.output)
     return SERVICE_FAILED if job.ended and job.ended.artifacts_lost else status
 
 
 def collect_job(
     environment: EnvironmentRef,
-    output: Path,
+    output: Path | None,
     paths: list[str],
     allow_partial: bool,
     env_file: Path | None,
@@ -117,12 +121,21 @@ def collect_job(
             ended = client.destroy_environment(
                 environment, output_paths=paths, allow_partial=allow_partial
             )
+            if output is None:
+                return 0
             files = client.fetch_artifacts(ended.artifacts, output, bars)
     except _FAILURES as error:
         _say(f"error: {error}")
+        if isinstance(error, ArtifactLimitExceeded | ArtifactUploadFailed):
+            _advise_collecting(environment, output or Path("outputs"))
         return SERVICE_FAILED
     _summarise(ended, files, output)
     return SERVICE_FAILED if ended.artifacts_lost else 0
+
+
+def _advise_collecting(environment: EnvironmentRef, output: Path) -> None:
+    again = ["collect", environment.environment_id, "--user", environment.user_id, "--output"]
+    _say(f"the outputs are kept; to fetch them: exec-service {shlex.join([*again, str(output)])}")
 
 
 def _connect(env_file: Path | None) -> SyncComputeClient:

@@ -44,7 +44,7 @@ def run_bridge(terms: dict[str, Any], output: Path | None, env_file: Path | None
 
         def end() -> None:
             if not given:
-                _end_environments(environ, terms["user_id"], terms["thread_id"], output)
+                _end_environments(env_file, terms["user_id"], terms["thread_id"], output)
 
         token()
     trio.run(_until_signalled, lambda: serve_stdio(url, token, verify), end)
@@ -72,23 +72,27 @@ async def _until_signalled(serve: Callable[[], Any], end: Callable[[], None]) ->
 
 
 def _end_environments(
-    environ: dict[str, str], user_id: str, thread_id: str, output: Path | None
+    env_file: Path | None, user_id: str, thread_id: str, output: Path | None
 ) -> None:
+    from daemon.cli.job import collect_job
     from gateway_client import EnvironmentRef, State, SyncComputeClient
 
-    with SyncComputeClient.from_env(environ) as client:
+    with SyncComputeClient.from_env(client_environ(env_file)) as client:
         found = client.list_environments(
             user_id=user_id, thread_id=thread_id, include_finished=True
         )
         own = [
             e for e in found.environments if e.thread_id == thread_id and e.state != State.FAILED
         ]
-        ended = [
-            client.destroy_environment(EnvironmentRef(each.environment_id, user_id, thread_id))
-            for each in own
-        ]
-        for each in reversed(ended) if output else ():
-            client.fetch_artifacts(each.artifacts, output or "")
+    # The oldest first, so that a later version of a file is the one that stays.
+    statuses = [
+        collect_job(
+            EnvironmentRef(each.environment_id, user_id, thread_id), output, [], False, env_file
+        )
+        for each in reversed(own)
+    ]
+    if any(statuses):
+        raise SystemExit(2)
 
 
 @contextlib.contextmanager

@@ -39,5 +39,5 @@ class McpRoute:
         content = await exchange.body.read(declared, self._plane.services.limits.max_body_bytes)
         if self._endpoint is None:
             module = await trio.to_thread.run_sync(import_module, "daemon.mcp.endpoint")
-            self._endpoint = self._endpoint or module.McpEndpoint(self._tools, self._plane.manager)
+            self._endpoint = self._endpoint or module.McpEndpoint(self._tools, self._plane)
         await self._endpoint.serve(exchange, grant, content)

@@ -16,18 +16,25 @@ from daemon.http.exchange import Exchange
 from daemon.http.tools import Caller, ToolRoutes, validated
 from daemon.mcp import offer
 from gateway_client.contract import errors, tools
+from gateway_client.contract.admin.environments import EnvironmentDetail
 from gateway_client.contract.auth import ObjectScope, Principal
+from gateway_client.contract.commands import RunOptions
 from gateway_client.contract.environments import State
 from gateway_client.contract.tokens import Grant
-from supervisor.environments.manager import ResourceManager
+from supervisor.control_plane import ControlPlane
+
+# A model reads all of it. One that wants more can ask.
+_DEFAULT_OUTPUT_BYTES = 2**15
+_NEW = "A new sandbox was started, with an empty /workspace."
 
 log = structlog.get_logger()
 
 
 class McpEndpoint:
-    def __init__(self, routes: ToolRoutes, manager: ResourceManager) -> None:
+    def __init__(self, routes: ToolRoutes, plane: ControlPlane) -> None:
         self._routes = routes
-        self._manager = manager
+        self._manager = plane.manager
+        self._output_bytes = min(_DEFAULT_OUTPUT_BYTES, plane.services.limits.max_output_bytes)
         self._finding: WeakValueDictionary[str, trio.Lock] = WeakValueDictionary()
 
     async def serve(self, exchange: Exchange, grant: Grant, content: bytes) -> None:
@@ -50,10 +57,13 @@ class McpEndpoint:
         self, grant: Grant, caller: Caller, name: str, arguments: dict[str, Any]
     ) -> types.CallToolResult:
         started, fault = time.perf_counter(), None
+        added: dict[str, str] = {}
         try:
-            result = await self._perform(grant, caller, name, arguments)
+            result = offer.success(
+                await self._perform(grant, caller, name, arguments, added), added
+            )
         except errors.ExecServiceError as error:
-            result, fault = offer.failure(error), error
+            result, fault = offer.failure(error, added), error
         except Exception:
             log.exception("an MCP call failed unexpectedly")
             fault = errors.InternalError("the service failed; its log has the details")
@@ -68,8 +78,14 @@ class McpEndpoint:
         return result
 
     async def _perform(
-        self, grant: Grant, caller: Caller, name: str, arguments: dict[str, Any]
-    ) -> types.CallToolResult:
+        self,
+        grant: Grant,
+        caller: Caller,
+        name: str,
+        arguments: dict[str, Any],
+        added: dict[str, str],
+    ) -> Any:
+        """`added` gets what the caller should hear of whether or not the call succeeds."""
         if name not in offer.OFFERED:
             raise errors.NotFound(
                 f"there is no such tool; the tools are {', '.join(offer.OFFERED)}"
@@ -77,48 +93,53 @@ class McpEndpoint:
         tool, named = offer.OFFERED[name], arguments.get("environment_id")
         # A request that is wrong starts no environment.
         request = validated(tool, caller.auth, {**arguments, "environment_id": named or "-"})
-        added: dict[str, Any] = {}
+        if isinstance(request, RunOptions) and tool is not tools.START_COMMAND:
+            request.max_output_bytes = arguments.get("max_output_bytes") or self._output_bytes
         if named:
             row = await self._manager.look_up(caller.auth, named)
             if not (row.idempotency_key or "").startswith(_key_prefix(grant)):
                 raise errors.NotOwner("environment_id: the environment was not made by this token")
         elif tool is tools.DESTROY_ENVIRONMENT:
-            request.environment_id = await self._latest(grant)
+            # One that still holds a workspace comes before any that has finished.
+            latest = await self._newest(grant, False) or await self._newest(grant, True)
+            if latest is None:
+                raise errors.EnvironmentNotFound("no environment has been started with this token")
+            request.environment_id = latest.environment_id
         else:
-            request.environment_id, is_new = await self._running(grant, caller.auth)
-            if is_new:
-                added["new_environment"] = "A new sandbox was started, with an empty /workspace."
+            request.environment_id = await self._running(grant, caller.auth, added)
         added["environment_id"] = request.environment_id
-        return offer.success(request, await self._routes.perform(tool, caller, request), added)
+        return await self._routes.perform(tool, caller, request)
 
-    async def _running(self, grant: Grant, auth: Principal) -> tuple[str, bool]:
-        """The token's environment, and whether it had to be made."""
+    async def _running(self, grant: Grant, auth: Principal, added: dict[str, str]) -> str:
         prefix = _key_prefix(grant)
         async with self._finding.setdefault(prefix, trio.Lock()):
-            for environment_id, state in await self._own(grant, include_finished=False):
-                if state == State.RUNNING:
-                    return environment_id, False
+            if found := await self._newest(grant, include_finished=False):
+                if found.state == State.RUNNING:
+                    return found.environment_id
+                # A second one would hide this one, and its results, from the next destroy.
+                raise errors.EnvironmentNotRunning(
+                    f"the sandbox is {found.state}, and its results are not stored yet;"
+                    " call destroy_environment, after which a new one can start"
+                )
+            earlier = await self._newest(grant, include_finished=True)
             wanted = grant.create_request(prefix + secrets.token_hex(8))
             # A create that nobody waited for would be followed by a second one.
             with trio.CancelScope(shield=True):
                 row = await self._manager.create(auth, wanted)
-            return row.environment_id, True
+        added["new_environment"] = _NEW
+        if earlier and earlier.stop_reason != "destroyed":
+            added["new_environment"] += (
+                f" The one before has ended ({earlier.stop_reason}). To list the files that it"
+                f" stored, call destroy_environment with environment_id {earlier.environment_id}."
+            )
+        return row.environment_id
 
-    async def _latest(self, grant: Grant) -> str:
-        """One that still holds a workspace comes before any that has finished."""
-        for include_finished in (False, True):
-            for environment_id, _ in await self._own(grant, include_finished):
-                return environment_id
-        raise errors.EnvironmentNotFound("no environment has been started with this token")
-
-    async def _own(self, grant: Grant, include_finished: bool) -> list[tuple[str, State]]:
-        """The newest first."""
+    async def _newest(self, grant: Grant, include_finished: bool) -> EnvironmentDetail | None:
         prefix = _key_prefix(grant)
-        return [
-            (each.environment_id, each.state)
-            for each in await self._manager.of_user(grant.user_id, include_finished)
-            if (each.idempotency_key or "").startswith(prefix)
-        ]
+        found = await self._manager.of_user(grant.user_id, include_finished)
+        return next(
+            (each for each in found if (each.idempotency_key or "").startswith(prefix)), None
+        )
 
 
 def _key_prefix(grant: Grant) -> str:

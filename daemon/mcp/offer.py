@@ -1,7 +1,8 @@
 """The tools as an MCP client sees them, and their results as a model should get them."""
 
+import base64
+import contextlib
 import json
-import mimetypes
 from collections.abc import Awaitable, Callable
 from functools import cache
 from importlib.metadata import version
@@ -12,16 +13,19 @@ from mcp.server.lowlevel import Server
 from pydantic import BaseModel
 
 from gateway_client.contract.errors import ExecServiceError
-from gateway_client.contract.tools import TOOLS, Tool
+from gateway_client.contract.tools import DESTROY_ENVIRONMENT, TOOLS, Tool
 
 OFFERED: dict[str, Tool[Any, Any]] = {tool.name: tool for tool in TOOLS if tool.in_mcp}
 
 _INSTRUCTIONS = (
     "These tools work in your own Linux sandbox, which starts on first use. Keep results in"
     " /workspace: destroy_environment stores them and ends the sandbox, as does its time limit."
-    " Use start_command for anything that takes more than a minute."
+    " Use start_command for anything that takes more than a minute. Long output is cut:"
+    " redirect it to a file, or pass a larger max_output_bytes."
 )
-_IMAGE_FIELDS = {"png_base64": "image/png", "jpeg_base64": "image/jpeg"}
+_IMAGE_TYPES = {b"\x89PNG\r\n\x1a\n": "image/png", b"\xff\xd8\xff": "image/jpeg"}
+# Models' APIs refuse a larger image, and with it the whole conversation.
+_MAX_IMAGE_CHARACTERS = 5_000_000
 
 Perform = Callable[[str, dict[str, Any]], Awaitable[types.CallToolResult]]
 
@@ -42,30 +46,50 @@ def make_server(perform: Perform) -> Server[Any]:
     )
 
 
-def success(request: BaseModel, response: BaseModel, added: dict[str, Any]) -> types.CallToolResult:
+def success(response: BaseModel, added: dict[str, str]) -> types.CallToolResult:
     """Images leave the JSON, where they would only cost tokens, and follow it."""
-    fields = response.model_dump(mode="json", exclude_none=True)
-    images = [
-        types.ImageContent(data=result.pop(name), mime_type=kind)
-        for result in fields.get("results", ())
-        for name, kind in _IMAGE_FIELDS.items()
-        if name in result
-    ]
-    kind = mimetypes.guess_type(getattr(request, "remote_path", ""))[0]
-    if kind and kind in _IMAGE_FIELDS.values() and "content_base64" in fields:
-        images.append(types.ImageContent(data=fields.pop("content_base64"), mime_type=kind))
+    fields: dict[str, Any] = response.model_dump(mode="json", exclude_none=True)
     fields |= added
+    images = []
+    if image := _as_image(fields.get("content_base64", "")):
+        del fields["content_base64"]
+        images.append(image)
+    for result in fields.get("results", ()):
+        for name in result.keys() & {"png_base64", "jpeg_base64"}:
+            if image := _as_image(result.pop(name)):
+                images.append(image)
+            else:
+                result["notice"] = "The image is too large to show, or is damaged."
+        # A text such as <IPython.core.display.HTML object> is no stand-in for a table.
+        if not result.get("text", "<").startswith("<"):
+            result.pop("html", None)
+        if "text" in result and result["text"] == fields.get("value"):
+            del result["text"]
     text = types.TextContent(text=json.dumps(fields, ensure_ascii=False))
     return types.CallToolResult(content=[text, *images], structured_content=fields)
 
 
-def failure(error: ExecServiceError) -> types.CallToolResult:
-    message = error.message.encode(errors="backslashreplace").decode()
+def failure(error: ExecServiceError, added: dict[str, str] | None = None) -> types.CallToolResult:
+    message, added = error.message.encode(errors="backslashreplace").decode(), added or {}
+    text = f"{error.code}: {message}\n{added.get('new_environment', '')}".strip()
     return types.CallToolResult(
-        content=[types.TextContent(text=f"{error.code}: {message}")],
-        structured_content={"error": message, "code": error.code},
+        content=[types.TextContent(text=text)],
+        structured_content={"error": message, "code": error.code, **added},
         is_error=True,
     )
+
+
+def _as_image(encoded: str) -> types.ImageContent | None:
+    with contextlib.suppress(ValueError):
+        raw = (
+            base64.b64decode(encoded, validate=True)
+            if len(encoded) <= _MAX_IMAGE_CHARACTERS
+            else b""
+        )
+        for signature, kind in _IMAGE_TYPES.items():
+            if raw.startswith(signature):
+                return types.ImageContent(data=encoded, mime_type=kind)
+    return None
 
 
 @cache
@@ -77,7 +101,7 @@ def _listing() -> list[types.Tool]:
 
 
 def _input_schema(tool: Tool[Any, Any]) -> dict[str, Any]:
-    """A model has no use for an environment's id or a key, though a program may give them."""
+    """A model has no use for a key, and rarely for an id, though a program may give them."""
     schema = tool.request.model_json_schema()
     hidden = ("environment_id", "idempotency_key")
     properties = {
@@ -85,5 +109,7 @@ def _input_schema(tool: Tool[Any, Any]) -> dict[str, Any]:
         for name, field in schema["properties"].items()
         if name not in hidden
     }
+    if tool is DESTROY_ENVIRONMENT:
+        properties["environment_id"] = {"type": "string", "description": "Unset, the latest."}
     required = [name for name in schema["required"] if name not in hidden]
     return {"type": "object", "properties": properties, "required": required}

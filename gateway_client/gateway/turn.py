@@ -81,13 +81,24 @@ class Turn:
         environment = await self.environment()
         async with self._changing:
             synced = await self.compute.sync_outputs(environment)
+            # A file that took a folder's place, or the reverse, waits for the turn's deletions.
+            given = {each.mount_path for each in self.inputs}
+            folders = {folder for path in given for folder in sandbox_paths.ancestors(path)}
+            fitting = [
+                each
+                for each in synced.artifacts
+                if each.logical_path not in folders
+                and given.isdisjoint(sandbox_paths.ancestors(each.logical_path))
+            ]
             return await self._closer.storage.register_artifacts(
-                *(environment.user_id, environment.thread_id, synced.artifacts),
+                *(environment.user_id, environment.thread_id, fitting),
                 withdrawn_artifact_ids=synced.withdrawn_artifact_ids,
                 project_id=self._scope.project_id,
             )
 
-    async def add_inputs(self, paths: Sequence[str] = sandbox_paths.OUTPUT_ROOTS) -> list[str]:
+    async def add_inputs(
+        self, paths: Sequence[str] = sandbox_paths.OUTPUT_ROOTS, *, overwrite: bool = False
+    ) -> list[str]:
         """Bring in the files that the user has added or replaced since. Return their paths."""
         environment = await self.environment()
         async with self._changing:
@@ -102,7 +113,7 @@ class Turn:
                 # What this turn has synced came from the sandbox, which may have moved on.
                 and f"/{self.budget.hold_id}/" not in each.object_key
             ]
-            answer = await self.compute.add_inputs(environment, added)
+            answer = await self.compute.add_inputs(environment, added, overwrite=overwrite)
             self.inputs = [*self.inputs, *added]
         return answer.added_paths
 

@@ -73,13 +73,17 @@ class Tree:
     def merge(self, change: Change) -> FileRecord:
         """It replaces only the version that it was made from. Otherwise both are kept."""
         new, base_file_id = change.new, change.base_file_id
-        if synced := self._by_lineage.get(new.lineage):
+        old, synced = self._by_path.get(new.logical_path), self._by_lineage.get(new.lineage)
+        if synced and not (old and old.file_id == base_file_id):
             # It follows that version, even to where a conflict has put it.
-            noted = json.dumps(synced.metadata | new.metadata)
+            conflict = {"conflict_of": synced.conflict_of} if synced.conflict_of else {}
+            noted = json.dumps(new.metadata | conflict)
             new = replace(new, logical_path=synced.logical_path, metadata_json=noted)
-            base_file_id = synced.file_id
+            old, base_file_id = synced, synced.file_id
+        elif base_file_id and not old and self._was_synced(new):
+            base_file_id = None
         path = new.logical_path
-        old, obstacle = self._by_path.get(path), self._obstacle(path)
+        obstacle = self._obstacle(path)
         if old and old.sha256 == new.sha256:
             self._changed[new.file_id] = replace(
                 new, version=old.version, status="deleted", updated_at=self._now
@@ -100,9 +104,11 @@ class Tree:
             self._retire(record)
 
     def withdraw(self, lineages: Iterable[str]) -> None:
+        """Once for each version, since the user may have restored it."""
         for lineage in lineages:
-            if synced := self._by_lineage.get(lineage):
-                self._retire(synced)
+            if (synced := self._by_lineage.get(lineage)) and "withdrawn" not in synced.metadata:
+                noted = json.dumps(synced.metadata | {"withdrawn": True})
+                self._retire(replace(synced, metadata_json=noted))
 
     def at(self, path: str) -> FileRecord | None:
         return self._by_path.get(path)
@@ -117,6 +123,12 @@ class Tree:
         if new := [vars(row) for row in rows if row.file_id not in self.stored_ids]:
             self._connection.execute(sa.insert(files), new)
 
+    def _was_synced(self, new: FileRecord) -> bool:
+        """If so, it was an earlier version of its own that replaced its base."""
+        query = records.select(new.scope.condition, files.c.logical_path == new.logical_path)
+        earlier = {each.lineage for each in records.fetch(self._connection, query)}
+        return new.lineage is not None and new.lineage in earlier
+
     def _obstacle(self, path: str) -> str | None:
         above = next((each for each in paths.ancestors(path) if each in self._by_path), None)
         return above or (path if self._folders[path] else None)
@@ -129,7 +141,8 @@ class Tree:
 
     def _retire(self, record: FileRecord) -> None:
         del self._by_path[record.logical_path]
-        self._by_lineage.pop(record.lineage, None)
+        if (latest := self._by_lineage.get(record.lineage)) and latest.file_id == record.file_id:
+            del self._by_lineage[record.lineage]
         self._folders.subtract(paths.ancestors(record.logical_path))
         self._changed[record.file_id] = replace(record, status="deleted", updated_at=self._now)
 

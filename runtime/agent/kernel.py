@@ -6,6 +6,7 @@ Output is not its concern: that goes to descriptors 1 and 2, whoever writes it.
 
 from __future__ import annotations
 
+import asyncio
 import base64
 import contextlib
 import importlib
@@ -14,10 +15,13 @@ import os
 import re
 import signal
 import site
+import subprocess
 import sys
-from collections.abc import Mapping
+import warnings
+from collections.abc import Callable, Mapping
 from typing import Any
 
+from IPython.core.async_helpers import get_asyncio_loop
 from IPython.core.displayhook import DisplayHook
 from IPython.core.displaypub import DisplayPublisher
 from IPython.core.interactiveshell import InteractiveShell
@@ -45,21 +49,31 @@ class Report:
         self._room = max_bytes - _SPARE_BYTES
         self.value: str | None = None
         self.error: dict[str, str] | None = None
-        self.results: list[dict[str, str]] = []
-        self.truncated = False
+        # By display id, or by a key of their own. Each has its size beside it.
+        self._shown: dict[object, tuple[dict[str, str], int]] = {}
+        self.truncated = self.clears_at_next = False
 
-    def show(self, bundle: Mapping[str, object]) -> None:
+    @property
+    def results(self) -> list[dict[str, str]]:
+        return [result for result, _ in self._shown.values()]
+
+    def show(self, bundle: Mapping[str, object], display_id: object = None) -> None:
+        if self.clears_at_next:
+            self.clear()
         result = {
             name: _as_text(name, bundle[kind])
             for kind, name in _FIELDS_BY_TYPE.items()
             if kind in bundle
         }
-        size = len(_encoded(result))
-        if size > self._room or len(self.results) == _MAX_RESULTS:
+        key, size = display_id or object(), len(_encoded(result))
+        others = [each[1] for name, each in self._shown.items() if name != key]
+        if size + sum(others) > self._room or len(others) == _MAX_RESULTS:
             self.truncated = True
         elif result:
-            self._room -= size
-            self.results.append(result)
+            self._shown[key] = (result, size)
+
+    def clear(self) -> None:
+        self._shown, self.clears_at_next = {}, False
 
     def shortened(self, text: str) -> str:
         if len(text) <= _MAX_TEXT_CHARACTERS:
@@ -88,16 +102,27 @@ class LastValue(DisplayHook):
 
 
 class Displays(DisplayPublisher):
-    def publish(self, data: Mapping[str, object], *_: object, **__: object) -> None:
-        self.shell.report.show(data)
+    def publish(
+        self, data: Mapping[str, object], *_: object, transient: Any = None, **__: object
+    ) -> None:
+        self.shell.report.show(data, (transient or {}).get("display_id"))
 
     def clear_output(self, wait: bool = False) -> None:
-        pass
+        self.shell.report.clears_at_next = True
+        if not wait:
+            self.shell.report.clear()
 
 
 class Shell(InteractiveShell):
     report: Report
-    system = InteractiveShell.system_raw
+
+    def system(self, cmd: str) -> None:
+        """For `!command`. IPython's own would swallow an interrupt, and go on with the cell."""
+        line = self.var_expand(cmd, depth=1)
+        status = subprocess.call(line, shell=True, executable=os.environ.get("SHELL"))
+        self.user_ns["_exit_code"] = status
+        if status:
+            print(f"[the command ended with status {status}]", file=sys.stderr)
 
     def enable_gui(self, gui: object = None) -> None:
         """For `%matplotlib inline`, which needs no event loop."""
@@ -128,6 +153,8 @@ def main(max_report_bytes: int) -> None:
         config=config, displayhook_class=LastValue, display_pub_class=Displays, display_page=True
     )
     sys.path.insert(0, "")
+    os.system = _interruptible_system  # type: ignore[assignment]
+    warnings.filterwarnings("ignore", "To exit: use")
     with open(control, "rb") as requests, open(os.dup(control), "wb") as answers:
         answer = b""
         while os.getpid() == own_pid:
@@ -157,10 +184,32 @@ def _run(shell: Shell, code: str) -> None:
     except KeyboardInterrupt as interrupt:
         signal.signal(signal.SIGINT, _ignore)
         failure = interrupt
+    if isinstance(failure, KeyboardInterrupt):
+        _cancel_awaiting_cell(shell)
+    if isinstance(failure, SystemExit) and not failure.code:
+        failure = shell.report.error = None
     # IPython prints some errors itself, such as that of an unknown magic.
     if failure and not shell.report.error:
         message = shell.report.shortened(str(failure))
         shell.report.error = {"name": type(failure).__name__, "message": message, "traceback": ""}
+
+
+def _cancel_awaiting_cell(shell: Shell) -> None:
+    """It would otherwise go on when a later cell awaits something."""
+    loop, error = get_asyncio_loop(), shell.report.error
+    for task in asyncio.all_tasks(loop):
+        if getattr(task.get_coro(), "__name__", "") == "run_cell_async":
+            task.cancel()
+            loop.run_until_complete(asyncio.wait([task], timeout=1))
+    shell.report.error = error
+
+
+def _interruptible_system(command: str, system: Callable[[str], int] = os.system) -> int:
+    """The C library ignores an interrupt while it waits, so only the command gets it."""
+    status = system(command)
+    if os.WIFSIGNALED(status) and os.WTERMSIG(status) == signal.SIGINT:
+        raise KeyboardInterrupt
+    return status
 
 
 def _ignore(*_: object) -> None:
@@ -172,7 +221,8 @@ def _as_text(field: str, content: object) -> str:
         return json.dumps(content, ensure_ascii=False, default=str)
     if isinstance(content, bytes):
         return base64.b64encode(content).decode()
-    return "".join(str(content).split()) if field.endswith("base64") else str(content)
+    text = str(content)
+    return "".join(text.split()) if field.endswith("base64") else _COLOUR.sub("", text)
 
 
 def _encoded(value: object) -> bytes:

@@ -74,6 +74,7 @@ class Agent:
             "link_input": streams.link_input,
             "scan": outputs.scan,
             "read_chunk": outputs.read_chunk,
+            "look_at": outputs.look_at,
             "hash_file": outputs.hash_file,
         }
         self.answer = link.answering(operations, self._once)

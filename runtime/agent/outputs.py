@@ -7,6 +7,7 @@ a command made it unreadable. While it still runs, nothing is changed.
 from __future__ import annotations
 
 import contextlib
+import fcntl
 import fnmatch
 import os
 import re
@@ -27,6 +28,8 @@ _VIRTUAL_ENVIRONMENT_PARTS = ("bin", "include", "lib", "lib64", "share", "pyvenv
 _BLOCK_BYTES = 2**18
 # File times are coarse, so a file this new could change again and keep them.
 _SETTLED_SECONDS = 2
+# A program that keeps a file open and leaves it alone this long is between two writes.
+_RESTING_SECONDS = 60
 
 Found = dict[str, object]
 
@@ -66,6 +69,17 @@ class Outputs:
         with confine.explained("the file"), open(_open(source), "rb", buffering=0) as file:
             return {}, os.pread(file.fileno(), size, offset)
 
+    async def look_at(self, _: bytes, source: str) -> Reply:
+        with confine.explained("the file"), open(_open(source), "rb", buffering=0) as file:
+            status = os.fstat(file.fileno())
+            is_recent = status.st_ctime > time.time() - _RESTING_SECONDS
+            return {
+                "size": status.st_size,
+                "inode": status.st_ino,
+                "stamp": _stamp(status),
+                "is_being_written": is_recent and _is_open_for_writing(file.fileno()),
+            }, b""
+
     async def hash_file(self, _: bytes, source: str, size: int) -> Reply:
         """Of the first `size` bytes."""
         with confine.explained("the file"), open(_open(source), "rb", buffering=0) as file:
@@ -80,6 +94,19 @@ async def sha256_of(loop: Loop, fd: int, size: int) -> str:
         digest.update(os.pread(fd, min(_BLOCK_BYTES, size - offset), offset))
         await loop.breathe()
     return digest.hexdigest()
+
+
+def _stamp(status: os.stat_result) -> str:
+    return f"{status.st_ino} {status.st_size} {status.st_ctime_ns}"
+
+
+def _is_open_for_writing(fd: int) -> bool:
+    """The kernel then refuses a lease. One that it grants ends when `fd` is closed."""
+    try:
+        fcntl.fcntl(fd, fcntl.F_SETLEASE, fcntl.F_RDLCK)
+    except OSError as error:
+        return isinstance(error, BlockingIOError)
+    return False
 
 
 def _open(source: str) -> int:
@@ -132,7 +159,7 @@ def _classify(
     status = entry.status
     found = {**_found(entry.path, "file"), "size": status.st_size, "source": source}
     if is_live and status.st_ctime < time.time() - _SETTLED_SECONDS:
-        found["stamp"] = f"{status.st_ino} {status.st_size} {status.st_ctime_ns}"
+        found["stamp"] = _stamp(status)
     return found
 
 

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import json
 import signal
 import sys
@@ -39,6 +40,8 @@ class PythonSession(Session):
         )
         if not resident.fields:
             await self._end(resident, "timeout")
+            if self.is_closed:
+                raise errors.SessionBusy("the session was closed as it started; this was not run")
             lines = stderr.kept.decode(errors="replace").splitlines() or ["it gave no reason"]
             raise resident.refusal or errors.InterpreterUnavailable(
                 f"IPython did not start: {lines[-1][:500]}. If the image lacks it,"
@@ -71,5 +74,12 @@ class PythonSession(Session):
         """All that this call has started. An interrupt also goes to the interpreter."""
         keeper, own = resident.command.keeper, resident.command.job.pid
         for pid in keeper.tree(processes.snapshot(), call.older_processes) if keeper else ():
-            if pid != own or number == signal.SIGINT:
+            if number == signal.SIGINT or not (pid == own or _tracks_resources(pid)):
                 processes.send(pid, number)
+
+
+def _tracks_resources(pid: int) -> bool:
+    """multiprocessing starts one such helper, and relies on it from then on."""
+    with contextlib.suppress(OSError), open(f"/proc/{pid}/cmdline", "rb") as command_line:
+        return b".resource_tracker import main" in command_line.read(4096)
+    return False

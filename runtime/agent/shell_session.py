@@ -23,14 +23,20 @@ _LEAVING = b"exit"
 _PRELUDE = r"""exec 217>&0
 shopt -s expand_aliases
 __exec_report() {
-  \builtin printf '%s\0' "$1" "${PWD-}"; \builtin declare -p; \builtin printf '\0'
-  \builtin declare -f; \builtin alias -p; \builtin printf '\0'
-} >&217
-readonly -f __exec_report
+  \builtin printf '%s\0' "$1" "${PWD-}" >&217; \builtin unset __exec_status
+  \builtin declare -p >&217; \builtin printf '\0' >&217
+  \builtin declare -f >&217; \builtin alias -p >&217; \builtin printf '\0' >&217
+}
+__exec_return() { \builtin return "$1"; }
+readonly -f __exec_report __exec_return
 trap '{ __exec_report exit; } 2>/dev/null' EXIT
 """
 # After an unclosed quote in `eval`, bash 5.2 needs an empty line to parse a brace again.
-_REPORT = "\n{ __exec_report $?; } 2>/dev/null\n"
+_REPORT = '\n{ __exec_report "${__exec_status-$?}"; } 2>/dev/null\n'
+# `set -e` lets `false && true` pass, but not an `eval` that ends with it. So this ends the `eval`,
+# unless the command might take it for more of itself.
+_KEEP_STATUS = "\n\n{ __exec_status=$?; } 2>/dev/null"
+_MAY_BE_UNFINISHED = re.compile(r"<<|(&&|\|)\s*$")
 
 _DECLARATION = re.compile(
     r"""declare -\S+ (\w+)(?:\$'(?:[^'\\]|\\.)*'|"(?:[^"\\]|\\.)*"|'[^']*'|\\.|[^\n"'\\])*\n""",
@@ -93,6 +99,8 @@ class ShellSession(Session):
         result: dict[str, object] = {"cwd": paths.escape_path(self._cwd)}
         if said and said.isdigit() and len(said) <= 3:
             result["exit_code"] = int(said) % 256
+            # For `$?` in the next command.
+            self._preamble = f"{{ __exec_return {int(said)} && :; }} 2>/dev/null\n"
         return result, b""
 
     def _kept(self) -> str:
@@ -105,7 +113,8 @@ class ShellSession(Session):
         if call.variables:
             assignments = shlex.join(f"{name}={value}" for name, value in call.variables.items())
             steps.append(f"\\builtin export -- {assignments}")
-        steps.append(f"\\builtin eval -- {shlex.quote(call.source)} </dev/null")
+        source = call.source + ("" if _MAY_BE_UNFINISHED.search(call.source) else _KEEP_STATUS)
+        steps.append(f"\\builtin eval -- {shlex.quote(source)} </dev/null")
         preamble, self._preamble = self._preamble, ""
         return f"{preamble}{' && '.join(steps)}\n{_REPORT}"
 

@@ -66,6 +66,8 @@ class Streams:
     ) -> Reply:
         with confine.explained(path):
             real = confine.resolve(path, to_write=True)
+            if os.path.islink(path):
+                raise FileExists(f"{path} is a link; delete it first")
             await self._require_replaceable(real, replaceable)
             await self.finish_upload(b"", path, upload, size)
             if executable:

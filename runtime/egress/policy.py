@@ -23,7 +23,7 @@ class Hosts:
 
     def __contains__(self, host: Host) -> bool:
         if not isinstance(host, str):
-            return any(destination(host) in each for each in self._ranges)
+            return any(host in each or destination(host) in each for each in self._ranges)
         labels = host.split(".")
         wildcards = (".".join(["*", *labels[index:]]) for index in range(1, len(labels)))
         return host in self._names or not self._names.isdisjoint(wildcards)

@@ -187,7 +187,7 @@ async def _forward(
             await server.send(onward.send(h11.EndOfMessage()))
         while await client.receive():
             pass
-        nursery.cancel_scope.cancel()
+        server.send_end()
 
     async with trio.open_nursery() as nursery:
         nursery.start_soon(send_body)

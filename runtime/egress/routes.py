@@ -11,6 +11,7 @@ import trio
 
 from gateway_client.contract.egress import host_name
 from runtime.egress.addresses import Address, kind_if_not_public
+from runtime.egress.own_addresses import is_own
 from runtime.egress.policy import Egress, Host, Hosts
 from runtime.egress.settings import EgressSettings
 
@@ -103,18 +104,11 @@ class Router:
 
 
 def _objection(address: Address) -> str | None:
-    kind = kind_if_not_public(address) or ("this host's own" if is_own(address) else None)
+    try:
+        kind = kind_if_not_public(address) or ("this host's own" if is_own(address) else None)
+    except OSError as error:
+        raise Refusal(502, f"this host's routes could not be read: {error.strerror}") from None
     return kind and f"{kind} address, and only public ones and egress_open_ranges are allowed"
-
-
-def is_own(address: Address) -> bool:
-    """The route to an address of one's own starts at that address. No packet is sent."""
-    address = getattr(address, "ipv4_mapped", None) or address
-    family = socket.AF_INET if address.version == 4 else socket.AF_INET6
-    with contextlib.suppress(OSError), socket.socket(family, socket.SOCK_DGRAM) as probe:
-        probe.connect((str(address), 9))
-        return ip_address(probe.getsockname()[0]) == address
-    return False
 
 
 def _upstream(settings: EgressSettings) -> Upstream | None:

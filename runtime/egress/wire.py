@@ -18,6 +18,8 @@ class Wire:
         self._socket = connected
         self._patience = math.inf
         self._waiting = trio.CancelScope()
+        # One that the sandbox had set on its listener would make closing this block.
+        connected.setsockopt(socket.SOL_SOCKET, socket.SO_LINGER, bytes(8))
         connected.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
 
     async def receive(self) -> bytes:

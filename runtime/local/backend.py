@@ -66,6 +66,9 @@ class LocalBackend:
         if not folder.has_workspace:
             raise WorkspaceLost("its folder was deleted")
         await self._engine.discard(spec.sandbox_id)
+        # The sandbox may be from before an upgrade. On a full disk its own agent has to do.
+        with contextlib.suppress(OSError):
+            await trio.to_thread.run_sync(folder.install_agent)
         return await self._launch(spec, folder)
 
     @counting_faults

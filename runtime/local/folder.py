@@ -64,7 +64,13 @@ class SandboxFolder:
                 os.chown(self.path / name, self.host_uid, self.host_uid)
         for name, text in self._etc_files().items():
             _write_public(self.path / name, 0, text.encode(), 0o644)
-        self.write_read_only(places.BUNDLE, 0, agent_bundle(), executable=False)
+        self.install_agent()
+
+    def install_agent(self) -> None:
+        draft = f"{places.BUNDLE}.new"
+        self.settle_read_only(draft, None)
+        self.write_read_only(draft, 0, agent_bundle(), executable=False)
+        self.settle_read_only(draft, places.BUNDLE)
 
     def host_path(self, inner: str) -> Path:
         """Where a path in a read-only mount is on the host."""

@@ -9,7 +9,6 @@ from gateway_client.contract import paths
 from gateway_client.contract.environments import Artifact, OutputManifest
 from gateway_client.contract.errors import (
     ArtifactLimitExceeded,
-    ArtifactUploadFailed,
     ExecServiceError,
     FileNotFound,
     InvalidRequest,
@@ -19,10 +18,10 @@ from gateway_client.contract.errors import (
 from runtime import operations
 from runtime.operations import ScanEntry
 from runtime.parallel import for_each
-from runtime.sandbox import ANSWER_SECONDS, FilesLost, Sandbox
+from runtime.sandbox import FilesLost, Sandbox
 from supervisor.environments import survey
-from supervisor.environments.digest import Digest
 from supervisor.environments.inputs import TRANSFERS_AT_ONCE
+from supervisor.environments.output_file import Changed, OutputFile
 from supervisor.objects.settings import ObjectStorageSettings
 from supervisor.objects.store import ObjectStore
 from supervisor.store.rows import EnvironmentRow, Launch, StopOrder
@@ -30,12 +29,7 @@ from supervisor.store.rows import EnvironmentRow, Launch, StopOrder
 _MAX_NAMED_SKIPS = 1000
 # The list of files is cut at this many characters for each file that the limits allow.
 _LIST_CHARACTERS_PER_FILE = 2000
-_SLOWEST_HASH_BYTES_PER_SECOND = 2**22
 _UPLOADS = Counter("exec_service_artifacts", "Uploads of artifacts.", ["status", "resource_class"])
-
-
-class _Changed(ArtifactUploadFailed):
-    pass
 
 
 class Collection:
@@ -48,7 +42,7 @@ class Collection:
         limits: ObjectStorageSettings,
         launch: Launch,
         row: EnvironmentRow,
-        next_revision: Callable[[], Awaitable[int]] | None,
+        next_revision: Callable[[list[str]], Awaitable[str]] | None,
         stamps: dict[str, str],
     ) -> None:
         """A sync has `next_revision`. `stamps` has those of files known to need no upload."""
@@ -118,7 +112,8 @@ class Collection:
         self._found = found
         self._require_no_loss(allow_partial)
         if found.files and self._next_revision:
-            self._suffix = f"-{await self._next_revision()}"
+            keys = [self._prefix + self._lineage(entry) for entry in found.files]
+            self._suffix = await self._next_revision(keys)
         await for_each(found.files, self._upload, TRANSFERS_AT_ONCE)
         self._require_no_loss(allow_partial)
 
@@ -181,46 +176,26 @@ class Collection:
             return True
         if entry.stamp and self._stamps.get(entry.path) == entry.stamp:
             return False
-        if await self._hash(entry) != known.sha256:
+        if await OutputFile(self._sandbox, entry, None).hash_of_first(entry.size) != known.sha256:
             return True
         self._stamps[entry.path] = entry.stamp
         return False
-
-    async def _hash(self, entry: ScanEntry) -> str | None:
-        arguments = {"source": entry.source, "size": entry.size}
-        patience = ANSWER_SECONDS + entry.size / _SLOWEST_HASH_BYTES_PER_SECOND
-        try:
-            digest, _ = await self._sandbox.ask(operations.HASH_FILE, arguments, patience=patience)
-        except (PermissionDenied, FileNotFound, InvalidRequest):
-            return None
-        return digest.sha256
 
     def _lineage(self, entry: ScanEntry) -> str:
         identity = f"{self._sandbox.spec.sandbox_id}{entry.path}".encode()
         return f"art_{hashlib.sha256(identity).hexdigest()[:32]}"
 
     async def _upload(self, entry: ScanEntry) -> None:
-        digest = Digest()
-
-        async def source(size: int) -> bytes:
-            arguments = {"source": entry.source, "offset": digest.size, "size": size}
-            _, chunk = await self._sandbox.ask(operations.READ_CHUNK, arguments)
-            if len(chunk) != size:
-                raise _Changed(f"{entry.path} changed while it was being read")
-            await digest.add(chunk)
-            # Half of one version and half of the next is no result. A log that only grew is.
-            is_read = digest.size == entry.size
-            if is_read and self._is_live and await self._hash(entry) != digest.sha256:
-                raise _Changed(f"{entry.path} changed while it was being read")
-            return chunk
-
+        file = OutputFile(self._sandbox, entry, self._published.artifacts.get(entry.path))
         # The last version of a file always gets one key, so a further attempt leaves no copy.
         artifact_id = self._lineage(entry) + self._suffix
         key = self._prefix + artifact_id
         try:
-            await self._store.upload(key, entry.size, source)
+            if self._is_live:
+                await file.begin_live(self._limits.max_artifact_object_bytes)
+            await self._store.upload(key, file.size, file.read)
         except ExecServiceError as error:
-            if self._is_live and isinstance(error, _Changed | FileNotFound | InvalidRequest):
+            if self._is_live and isinstance(error, Changed | FileNotFound | InvalidRequest):
                 return self._found.skip(entry.path, "changing")
             if isinstance(error, PermissionDenied | FileNotFound):
                 return self._found.skip(entry.path, "unreadable")
@@ -231,8 +206,8 @@ class Collection:
         self.uploaded[entry.path] = Artifact(
             artifact_id=artifact_id,
             object_key=key,
-            sha256=digest.sha256,
-            size_bytes=digest.size,
+            sha256=file.digest.sha256,
+            size_bytes=file.size,
             logical_path=entry.path,
             file_id=original.file_id if original else None,
         )

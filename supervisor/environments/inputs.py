@@ -85,25 +85,35 @@ async def add_inputs(
     sandbox: Sandbox,
     store: ObjectStore,
     request: AddInputsRequest,
-    known: Mapping[str, InputObject],
+    stored: Mapping[str, list[str]],
     on_placed: Callable[[InputObject], None],
 ) -> None:
-    """User code may be looking, so each grows in a draft and appears whole."""
+    """User code may be looking, so each grows in a draft and appears whole.
+
+    `stored` has, by path, the hashes of versions that the caller has, which may be replaced.
+    """
+    clashes: list[errors.FileExists] = []
 
     async def add(numbered: _Numbered) -> None:
         index, item = numbered
-        earlier = known.get(item.mount_path, item)
-        replaceable = None if request.overwrite else [item.sha256, earlier.sha256]
+        hashes = [item.sha256, *stored.get(item.mount_path, ())]
+        replaceable = None if request.overwrite else hashes
         download = partial(_download, store, numbered)
-        if read_only and item.read_only:
-            await _add_read_only(sandbox, read_only, download, item, replaceable)
+        try:
+            if read_only and item.read_only:
+                await _add_read_only(sandbox, read_only, download, item, replaceable)
+            else:
+                key = request.idempotency_key and f"{request.idempotency_key}\0{index}"
+                await _add_writable(sandbox, download, item, replaceable, key)
+        except errors.FileExists as clash:
+            clashes.append(clash)
         else:
-            key = request.idempotency_key and f"{request.idempotency_key}\0{index}"
-            await _add_writable(sandbox, download, item, replaceable, key)
-        on_placed(item)
+            on_placed(item)
 
     async with _writer_for(sandbox, request.input_objects) as read_only:
         await for_each(enumerate(request.input_objects), add, TRANSFERS_AT_ONCE)
+    if clashes:
+        raise clashes[0]
 
 
 _Write = Callable[[int, bytes], Awaitable[None]]

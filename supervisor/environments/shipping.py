@@ -64,9 +64,12 @@ class Shipping:
                 known[item.mount_path], self._is_saved = item, False
                 self._stamps.pop(item.mount_path, None)
 
+            stored = {path: [item.sha256] for path, item in known.items()}
+            for path, sha256 in self._launch.published.told_hashes().items():
+                stored.setdefault(path, []).append(sha256)
             try:
                 await inputs.add_inputs(
-                    self._sandbox, self._services.objects, request, known, record
+                    self._sandbox, self._services.objects, request, stored, record
                 )
             finally:
                 self._launch.inputs = list(known.values())
@@ -91,9 +94,11 @@ class Shipping:
             self._launch.published.absorb(collection.uploaded, collection.withdrawn)
             self._is_saved = False
             await self._save()
-            await self._delete([self._list_key])
+            await self._delete([self._list_key, *self._launch.published.needless])
 
-    def _collection(self, next_revision: Callable[[], Awaitable[int]] | None) -> Collection:
+    def _collection(
+        self, next_revision: Callable[[list[str]], Awaitable[str]] | None
+    ) -> Collection:
         services = self._services
         return Collection(
             *(self._sandbox, services.objects, services.storage, self._launch, self._row),
@@ -112,33 +117,31 @@ class Shipping:
                     self._is_saved = self._is_listed = False
             if is_asked_for and published.told_revision != published.revision:
                 published.told_revision, self._is_saved = published.revision, False
-            await self._save(collection.manifest)
+            # An object goes only after the row, and the list in the store, have let go of it.
+            await self._save()
+            if not self._is_listed:
+                await self._store_list(collection.manifest)
+                self._is_listed = True
+            await self._delete(published.needless)
         except ExecServiceError as error:
             _SYNCS.labels(error.code).inc()
             raise
         _SYNCS.labels("success").inc()
         return collection
 
-    async def _next_revision(self) -> int:
-        """It is stored before it is used, so that no key is ever written twice."""
-        self._launch.published.revision += 1
+    async def _next_revision(self, keys: list[str]) -> str:
+        """The suffix for these keys. It is stored first, so that none is ever written twice."""
+        suffix = self._launch.published.plan(keys)
         self._is_saved = False
         await self._save()
-        return self._launch.published.revision
+        return suffix
 
-    async def _save(self, listed: OutputManifest | None = None) -> None:
-        """An object goes only after the row, and the list in the store, have let go of it."""
-        published = self._launch.published
+    async def _save(self) -> None:
         if not self._is_saved:
             await self._services.database.transact(
                 environments.save_launch, self._row.environment_id, self._launch.model_dump_json()
             )
             self._is_saved = True
-        if listed and not self._is_listed:
-            await self._store_list(listed)
-            self._is_listed = True
-        if published.needless and (self._is_listed or self._sandbox.is_halted):
-            await self._delete(published.needless)
 
     async def _store_list(self, manifest: OutputManifest) -> None:
         """It names the objects, should the database be lost with the machine."""

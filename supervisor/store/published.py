@@ -19,18 +19,30 @@ class Published(BaseModel):
     withdrawn: list[str] = Field(default_factory=list)
     """The lineages of files that are gone."""
     needless: list[str] = Field(default_factory=list)
-    """The keys of replaced versions that nobody has heard of, until they are deleted."""
+    """Keys to delete: of replaced versions that nobody has heard of, and of unfinished uploads."""
+
+    def plan(self, keys: Iterable[str]) -> str:
+        """Begin a revision, and return its suffix."""
+        self.revision += 1
+        self.needless += [f"{key}-{self.revision}" for key in keys]
+        return f"-{self.revision}"
+
+    def told_hashes(self) -> dict[str, str]:
+        return {path: each.sha256 for path, each in self.artifacts.items() if self._is_told(each)}
 
     def absorb(self, uploaded: Mapping[str, Artifact], gone: Iterable[str]) -> None:
         self.withdrawn = self.withdrawn_after(uploaded, gone)
         for path in (*uploaded, *gone):
-            old = self.artifacts.pop(path, None)
-            revision = old.artifact_id.partition("-")[2] if old else ""
-            if old and revision and int(revision) > self.told_revision:
+            if (old := self.artifacts.pop(path, None)) and not self._is_told(old):
                 self.needless.append(old.object_key)
         self.artifacts |= uploaded
+        wanted = {each.object_key for each in uploaded.values()}
+        self.needless = [key for key in self.needless if key not in wanted]
 
     def withdrawn_after(self, uploaded: Mapping[str, Artifact], gone: Iterable[str]) -> list[str]:
         back = {each.lineage for each in uploaded.values()}
         newly = [self.artifacts[path].lineage for path in gone if path in self.artifacts]
         return [each for each in (*self.withdrawn, *newly) if each not in back][-_MAX_WITHDRAWN:]
+
+    def _is_told(self, artifact: Artifact) -> bool:
+        return int(artifact.artifact_id.partition("-")[2] or 0) <= self.told_revision

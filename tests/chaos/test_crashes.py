@@ -85,7 +85,7 @@ def descriptors(pid):
     for name in os.listdir(f"/proc/{pid}/fd"):
         with contextlib.suppress(FileNotFoundError):
             found.append(os.readlink(f"/proc/{pid}/fd/{name}"))
-    return len([each for each in found if each not in peers and "exec_service.db" not in each])
+    return [each for each in found if each not in peers and "exec_service.db" not in each]
 
 
 def check_job(job, record, minio):
@@ -147,7 +147,11 @@ def test_crashes_lose_no_result_and_bill_once(tmp_path, kills, seed):
                 return len(spares) == 1 and spares == folders == containers
 
             wait_for(only_a_spare_is_left, "containers and folders to go", 60)
-            wait_for(lambda: descriptors(service.process.pid) <= at_rest, "descriptors to close")
+            pid = service.process.pid
+            wait_for(
+                lambda: len(descriptors(pid)) <= len(at_rest),
+                f"the descriptors {descriptors(pid)} to be as few as {at_rest}",
+            )
             service.assert_no_traceback()
 
     print(

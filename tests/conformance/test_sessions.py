@@ -51,6 +51,12 @@ def test_a_shell_keeps_its_state_and_shares_it_with_no_other(client, env, name, 
         "x=$(if",
     ):
         assert shell(broken, timeout_seconds=20).kept == "everything", broken
+    assert shell("set -e; false && true").model_dump(include={"exit_code", "kept"}) == {
+        "exit_code": 1,
+        "kept": "everything",
+    }
+    assert shell("echo $?; set +e").stdout == "1\n"
+    assert [shell(each).exit_code for each in ("BASH_XTRACEFD=1; set -x", "set +x")] == [0, 0]
     assert shell("echo $PWD $V", cwd="/tmp", env={"V": "$(id) '"}).stdout == "/tmp $(id) '\n"
     assert sh("echo $PWD$plain").stdout == "/workspace\n"
     assert client.close_session(env, name).was_open
@@ -111,15 +117,33 @@ def test_python_keeps_its_state_through_errors_and_timeouts(python, sh, processe
     assert (failed.error.name, failed.exit_code, failed.stdout) == ("ZeroDivisionError", 1, "")
     assert "return x / 0" in failed.error.traceback
     assert "\x1b" not in failed.error.traceback
-    for code, error in [("1 +", "SyntaxError"), ("input()", "EOFError"), ("exit()", "SystemExit")]:
+    for code, error in [
+        ("1 +", "SyntaxError"),
+        ("input()", "EOFError"),
+        ("raise SystemExit(2)", "SystemExit"),
+    ]:
         assert python(code).error.name == error
 
-    for endless in ("x += 1\nwhile True: pass", "os.system('sleep 701')"):
+    assert python("exit()").model_dump(include={"exit_code", "stderr"}) == {
+        "exit_code": 0,
+        "stderr": "",
+    }
+    assert "status 3" in python("!exit 3").stderr
+
+    awaiting = "import asyncio\nawait asyncio.sleep(.6)\nx = 0"
+    for endless in (
+        "x += 1\nwhile True: pass",
+        "os.system('sleep 701'); x = 0",
+        "!sleep 701\nx = 0",
+        awaiting,
+    ):
         late = python(endless, timeout_seconds=0.5)
         assert (late.exit_code, late.timed_out, late.kept) == (124, True, "everything")
     assert "sleep 701" not in processes()
 
-    rich = python("from IPython.display import HTML\ndisplay(HTML('<b>温</b>'))\n!echo $x")
+    python("await asyncio.sleep(.2)\nfrom IPython.display import HTML, clear_output")
+    progress = "for n in range(120): clear_output(wait=True); bar = display(n, display_id=True)"
+    rich = python(f"{progress}\nbar.update(HTML('<b>温</b>'))\n!echo $x")
     assert ([each.html for each in rich.results], rich.stdout) == (["<b>温</b>"], "6\n")
     flood = python("print('y' * 5000); 'z' * 10**6", max_output_bytes=10)
     assert (flood.stdout, flood.truncated, len(flood.value) < 60_000) == ("y" * 10, True, True)

@@ -38,6 +38,17 @@ def test_a_sync_uploads_what_changed_and_the_end_uploads_only_the_rest(service, 
     assert minio.contents(second)["/workspace/grows"] == b"12"
 
 
+def test_half_a_checkpoint_does_not_replace_a_whole_one_but_a_log_may_grow(client, env, minio):
+    client.execute_in_session(env, "printf whole > model; exec 4> log; printf 1 >&4")
+    client.sync_outputs(env)
+    client.execute_in_session(env, "exec 3> model; printf ha >&3; printf 2 >&4")
+    during = client.sync_outputs(env)
+    assert minio.contents(during) == {"/workspace/log": b"12", "/workspace/model": b"whole"}
+    assert [each.reason for each in during.skipped_artifacts] == ["changing"]
+    client.execute_in_session(env, "printf lf >&3; exec 3>&-")
+    assert minio.contents(client.sync_outputs(env))["/workspace/model"] == b"half"
+
+
 def test_a_lost_sandbox_keeps_what_was_synced_at_intervals(service, client, minio):
     env = service.create(sync_interval_seconds=1)
     client.execute_command(env, "echo hours > work")

@@ -375,3 +375,25 @@ async def test_files_move_both_ways_during_a_turn_with_no_false_conflict(running
             "both": b"user",
             copy.removeprefix("/workspace/"): b"123",
         }
+
+
+async def test_a_sync_undoes_nothing_that_the_user_or_the_sandbox_does_next(running):
+    async with running() as gateway:
+        storage = gateway.storage
+        for name in ("back", "data"):
+            await storage.put_file("ada", name, b"0", thread_id="t1")
+        async with gateway.turn("ada", "t1") as turn:
+            await turn.execute("rm data; mkdir data; printf 1 | tee back cfg restored data/x")
+            synced = {each.logical_path: each for each in await turn.sync()}
+            await turn.execute("rm back restored")
+            await turn.sync()
+            await storage.restore_file(synced["/workspace/restored"].file_id, "ada")
+            await storage.put_file("ada", "cfg", b"user", thread_id="t1")
+            assert await turn.add_inputs() == ["/workspace/cfg"]
+            await turn.execute("printf 2 | tee -a back cfg")
+        assert await tree_of(storage) == {
+            "/workspace/back": b"2",
+            "/workspace/cfg": b"user2",
+            "/workspace/data/x": b"1",
+            "/workspace/restored": b"1",
+        }

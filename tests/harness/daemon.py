@@ -209,9 +209,10 @@ class Daemon:
         pgrep = ["pgrep", "--parent", str(self.agent_pid(environment_id))]
         return subprocess.run(pgrep, capture_output=True).stdout.split()
 
-    def kill_agent(self, environment_id):
+    def kill_agent(self, environment_id, just_before=lambda: None):
         pidfd = os.pidfd_open(self.agent_pid(environment_id))
         try:
+            just_before()
             signal.pidfd_send_signal(pidfd, signal.SIGKILL)
             assert select.select([pidfd], [], [], 30)[0], "the agent did not die"
         finally:
@@ -236,9 +237,10 @@ class Daemon:
         raise AssertionError("the agent has no channel")
 
     def delete_sandbox(self, environment_id):
-        """As if the host had lost it."""
-        self.kill_agent(environment_id)
-        shutil.rmtree(self.sandbox_folder(environment_id))
+        """As if the host had lost it. The folder goes first, or the daemon might reopen it."""
+        folder, lost = self.sandbox_folder(environment_id), self.folder / "lost"
+        self.kill_agent(environment_id, lambda: folder.rename(lost))
+        shutil.rmtree(lost)
 
     def _spawn(self, command, log_name, variables=None):
         options = self.account.options | {"env": self.account.options["env"] | (variables or {})}

@@ -5,7 +5,7 @@ from pathlib import Path
 
 from tests.harness.installs import CHECKOUT, Account, run
 
-OWN, PUBLIC, PRIVATE = "11.0.0.1", "11.0.0.2", "10.9.0.2"
+OWN, SECOND_OWN, PUBLIC, PRIVATE = "11.0.0.1", "11.0.0.3", "11.0.0.2", "10.9.0.2"
 
 
 class Network(contextlib.ExitStack):
@@ -28,7 +28,7 @@ class Network(contextlib.ExitStack):
             *f"ip link add name near type veth peer name far netns {world.pid}".split(),
         )
         for place, device, addresses in (
-            (self._in_host, "near", [OWN, "10.9.0.1"]),
+            (self._in_host, "near", [OWN, SECOND_OWN, "10.9.0.1"]),
             (self._in_world, "far", [PUBLIC, PRIVATE]),
         ):
             for address in addresses:

@@ -66,6 +66,10 @@ class FakeSandbox:
                 with trio.move_on_after(arguments["wait"]):
                     await trio.sleep_until(self.busy_until)
                 return self._busyness(), b""
+            case "look_at":
+                content = self.files[arguments["source"]]
+                found = {"size": len(content), "inode": 1, "stamp": content.hex()}
+                return found | {"is_being_written": False}, b""
             case "hash_file":
                 content = self.files[arguments["source"]][: arguments["size"]]
                 return {"sha256": hashlib.sha256(content).hexdigest()}, b""

@@ -73,6 +73,19 @@ async def test_syncing_at_intervals_keeps_one_version_and_outlasts_faults(world,
     assert (len(world.usage_of(env)), list(world.store.objects.values())) == (1, [b"4"])
 
 
+async def test_a_sync_that_a_restart_cuts_short_leaves_no_stray_object(world, autojump_clock):
+    await world.start()
+    env = await world.create()
+    for number in range(20):
+        await world.write(env, str(number))
+    world.nursery.start_soon(outcome_of, world.call(env, "sync_outputs"))
+    await trio.sleep(3)
+    await world.restart()
+    assert len(artifacts(world)) == 8
+    ended = await world.destroy(env)
+    assert world.store.objects.keys() == {each.object_key for each in ended.artifacts}
+
+
 async def test_a_file_that_is_rewritten_during_its_upload_keeps_its_last_version(
     world, autojump_clock, monkeypatch
 ):

@@ -154,7 +154,12 @@ def test_doctor_names_a_missing_image_and_a_dead_store():
 
 
 @pytest.mark.parametrize(
-    ("page", "printed"), [("README.md", "out/sorted.csv"), ("docs/client.md", "hello\n\n404")]
+    ("page", "printed"),
+    [
+        ("README.md", "out/sorted.csv"),
+        ("docs/client.md", "hello\n\n404"),
+        ("docs/running-code.md", "epoch 3\n0\nAda is in /tmp\n\n['a', 'b']"),
+    ],
 )
 def test_the_examples_in_the_docs_run(dev, page, printed):
     (dev.folder / "data.csv").write_text("b\na\n")

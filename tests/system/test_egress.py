@@ -6,7 +6,7 @@ import pytest
 from gateway_client import errors
 from tests.harness.daemon import Daemon
 from tests.harness.dev import Dev
-from tests.harness.network import OWN, PRIVATE, PUBLIC, Network
+from tests.harness.network import OWN, PRIVATE, PUBLIC, SECOND_OWN, Network
 from tests.harness.origins import INDEX_ADDRESS, Origin
 
 NAMES = [
@@ -53,6 +53,7 @@ def test_allow_reaches_what_is_public_or_opened_and_nothing_else(network, tmp_pa
         PRIVATE: f"{PRIVATE} is refused: it is a private address",
         OWN: f"{OWN} is refused: it is this host's own address",
         f"'[::ffff:{OWN}]'": "is this host's own address",
+        SECOND_OWN: "is this host's own address",
         "closed.example.org": "is refused: it is in egress_closed_ranges",
         f"{PUBLIC}:81": f"{PUBLIC}:81 could not be reached: Connection refused",
     }
@@ -135,6 +136,7 @@ RAW = """
 import socket, sys
 with socket.create_connection(("127.0.0.1", 3128)) as proxy:
     proxy.sendall(sys.stdin.buffer.read())
+    proxy.shutdown(socket.SHUT_WR)
     sys.stdout.buffer.write(proxy.makefile("rb").read())
 """
 

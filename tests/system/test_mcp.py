@@ -9,10 +9,11 @@ import trio
 from mcp import Client, StdioServerParameters
 from mcp.client.streamable_http import streamable_http_client
 
-from gateway_client import State
+from gateway_client import EnvironmentRef, State
 from gateway_client.contract import tokens
 from tests.harness.daemon import Daemon
 from tests.harness.installs import run
+from tests.harness.waiting import wait_for
 
 PLOT = "import matplotlib.pyplot as plt\nplt.plot(values); plt.savefig('plot.png')"
 
@@ -126,6 +127,25 @@ async def test_a_token_reaches_only_its_own_environment_within_the_users_limits(
     async with over_http(service, token("di", "other")) as client:
         assert "NotOwner" in await refusal(client, "list_commands", environment_id=gateways)
         assert "TooManyEnvironments" in await refusal(client, "list_commands")
+
+
+async def test_a_model_hears_when_its_sandbox_has_ended_or_holds_results(service):
+    async with over_http(service, service.client.mcp_token(user_id="eve", thread_id="t")) as client:
+        ran = await call(client, "execute_command", command="seq 100000 | tee f.png")
+        assert (len(ran["stdout"]), ran["truncated"]) == (2**15, True)
+        assert "content_base64" in await call(
+            client, "download_file", remote_path="/workspace/f.png"
+        )
+        first = EnvironmentRef(ran["environment_id"], "eve", "t")
+        service.client.extend_environment(first, 1)
+        wait_for(lambda: service.usage_of(first), "the deadline")
+        assert "has ended (deadline)" in await refusal(client, "read_file", path="/workspace/f.png")
+
+        await call(client, "execute_command", command="touch kept; truncate -s 2G big")
+        assert "ArtifactLimitExceeded" in await refusal(client, "destroy_environment")
+        assert "call destroy_environment" in await refusal(client, "list_commands")
+        ended = await call(client, "destroy_environment", allow_partial=True)
+    assert [each["logical_path"] for each in ended["artifacts"]] == ["/workspace/kept"]
 
 
 async def test_a_token_that_is_forged_or_old_is_refused(service):
