@@ -97,7 +97,9 @@ def _request(socket: Path, method: str, path: str, query: object, body: object) 
     with APIClient(address, version=_API_VERSION, timeout=_TIMEOUT_SECONDS) as client:
         try:
             send = getattr(client, method.lower())
-            response = send(path, params=query, **({"data": json.dumps(body)} if body else {}))
+            content = {"data": json.dumps(body)} if body else {}
+            # Closing the client leaves a kept-alive socket to the garbage collector.
+            response = send(path, params=query, headers={"Connection": "close"}, **content)
         except APIError as error:
             raise BackendUnavailable(
                 f"Podman does not answer at {socket}; start it (systemctl start podman.socket,"
