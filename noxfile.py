@@ -48,7 +48,8 @@ def types(session: nox.Session) -> None:
 def unit(session: nox.Session) -> None:
     """Tests that need no sandbox and no server."""
     ignored = [f"--ignore={folder}" for lane in LANES for folder in lane]
-    session.run("pytest", "-q", "--ignore=tests/kubernetes", *ignored, *session.posargs)
+    rest = ["--ignore=tests/kubernetes", "--ignore=tests/simulation", *ignored]
+    side_by_side(session, [["tests/simulation"], rest])
 
 
 @nox.session
@@ -71,7 +72,9 @@ def side_by_side(session: nox.Session, lanes: list[list[str]]) -> None:
         return ended.returncode
 
     with ThreadPoolExecutor(len(lanes)) as pool:
-        if any(list(pool.map(run, lanes))):
+        # 5 means that a lane had no test, as with `-- -k NAME`.
+        statuses = set(pool.map(run, lanes))
+        if statuses - {0, 5} or statuses == {5}:
             session.error("tests failed")
 
 

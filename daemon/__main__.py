@@ -6,7 +6,11 @@ def main() -> None:
     gc.set_threshold(50_000)
     from daemon.cli import app
 
-    app(prog_name="exec-service")
+    try:
+        app(prog_name="exec-service")
+    finally:
+        # Spares the interpreter a last search of all modules for garbage.
+        gc.freeze()
 
 
 if __name__ == "__main__":

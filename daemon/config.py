@@ -10,6 +10,7 @@ import yaml
 from pydantic import Field, ValidationError, model_validator
 
 from daemon.auth import AuthSettings
+from daemon.errors import ConfigError
 from daemon.http.server import ServerSettings
 from daemon.logs import LogSettings
 from gateway_client.contract.fields import describe
@@ -39,10 +40,6 @@ _VARIABLE = re.compile(r"\$\$\{|\$\{(?P<name>\w+)(?::-(?P<default>[^}]*))?\}|\$\
 
 # An absent section is validated as an empty one, so its faults are reported under its name.
 _SECTION: Any = Field(default_factory=dict)
-
-
-class ConfigError(Exception):
-    """The daemon cannot start as configured. The message names the key and the mend."""
 
 
 class Config(Settings):

@@ -11,7 +11,8 @@ import structlog
 import trio
 
 from daemon.auth import Authenticator
-from daemon.config import Config, ConfigError
+from daemon.config import Config
+from daemon.errors import ConfigError
 from daemon.http.admin.app import admin_app
 from daemon.http.edge import Edge
 from daemon.http.mcp import McpRoute

@@ -8,7 +8,8 @@ from typing import TYPE_CHECKING
 import structlog
 import trio
 
-from daemon.config import Config, ConfigError
+from daemon.config import Config
+from daemon.errors import ConfigError
 from gateway_client.contract.errors import BackendUnavailable, CapacityExhausted, ComputeUnavailable
 from runtime.backend import Backend, Limit, OutOfReach
 from runtime.egress.policy import Egress

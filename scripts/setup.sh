@@ -59,8 +59,10 @@ install_minio() { in_turn minio install_minio_if_absent; }
 install_minio_if_absent() { command -v minio >/dev/null || install_from_conda "$CACHE/minio" minio-server; }
 
 find_python() {
-  local candidate
-  for candidate in python3 python3.14 python3.13 python3.12 python3.11; do
+  local candidate system=()
+  # A distribution's Python is built with profiling, and is often a third faster than one from pyenv.
+  if ((EUID == 0)) || /usr/bin/python3 -c 'import ensurepip' 2>/dev/null; then system=(/usr/bin/python3); fi
+  for candidate in "${system[@]}" python3 python3.14 python3.13 python3.12 python3.11; do
     if "$candidate" -c 'import sys; sys.exit(sys.version_info < (3, 11))' 2>/dev/null; then
       echo "$candidate"
       return
@@ -83,7 +85,7 @@ make_venv() {
   [ ! -e "$stamp" ] && [ ! -e "$(venv_stamp --requirement "$ROOT/requirements-dev.lock")" ] || return 0
   if [ ! -x "$VENV/bin/pip" ]; then
     python=$(find_python)
-    "$python" -c 'import ensurepip' 2>/dev/null || install_packages "$python-venv"
+    "$python" -c 'import ensurepip' 2>/dev/null || install_packages "${python##*/}-venv"
     "$python" -m venv "$VENV"
   fi
   say "Installing Python packages into $VENV"

@@ -27,9 +27,9 @@ EnvFile = Annotated[
 
 def _command(route: Route[Any, Any]) -> Callable[..., None]:
     def command(as_json: bool, env_file: Path | None, **fields: Any) -> None:
-        from daemon.cli.dev_config import client_environ
+        from daemon.cli.env_file import client_environ
         from daemon.cli.tables import print_answer
-        from daemon.config import ConfigError
+        from daemon.errors import ConfigError
         from gateway_client import SyncComputeClient
         from gateway_client.client.environ import required, tls_from
 

@@ -11,7 +11,8 @@ from typing import Literal
 import trio
 
 from daemon.cli.dev_config import dev_config
-from daemon.config import Config, ConfigError, load_config
+from daemon.config import Config, load_config
+from daemon.errors import ConfigError
 from daemon.logs import LogSettings, configure_logs
 from daemon.service import open_object_store
 from daemon.sites import kubernetes_backend, open_local, unenforced_limits

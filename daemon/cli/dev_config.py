@@ -6,9 +6,9 @@ import secrets
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 
-from dotenv import dotenv_values
-
-from daemon.config import SECRET_VARIABLES, Config, ConfigError, Document, build_config, parse_yaml
+from daemon.cli.env_file import read_env_file
+from daemon.config import SECRET_VARIABLES, Config, Document, build_config, parse_yaml
+from daemon.errors import ConfigError
 from supervisor.environments.settings import DEFAULT_RESOURCE_CLASSES
 
 _NEEDS_NO_QUOTES = re.compile(r"[\w@%+=:,./-]*")
@@ -41,21 +41,6 @@ def dev_config(
     saved = read_env_file(env_file) if env_file.is_file() else {}
     kept = {name: saved.get(name) or secrets.token_hex(32) for name in SECRET_VARIABLES.values()}
     return build_config(document, Path.cwd(), kept)
-
-
-def client_environ(env_file: Path | None) -> dict[str, str]:
-    return {**os.environ, **(read_env_file(env_file) if env_file else {})}
-
-
-def read_env_file(path: Path) -> dict[str, str]:
-    try:
-        with path.open(encoding="utf-8-sig") as file:
-            values = dotenv_values(stream=file, interpolate=False)
-    except OSError as error:
-        raise ConfigError(f"{path}: {error.strerror}") from None
-    except UnicodeDecodeError:
-        raise ConfigError(f"{path}: is not UTF-8 text; save it as UTF-8") from None
-    return {name: value for name, value in values.items() if value is not None}
 
 
 def write_env_file(path: Path, config: Config, url: str) -> None:

@@ -12,8 +12,8 @@ from typing import Any
 from rich import progress
 from rich.console import Console
 
-from daemon.cli.dev_config import client_environ
-from daemon.config import ConfigError
+from daemon.cli.env_file import client_environ
+from daemon.errors import ConfigError
 from gateway_client.client.blocking import SyncComputeClient
 from gateway_client.client.handles import EnvironmentRef, Job
 from gateway_client.contract.background import CommandOutput

@@ -10,8 +10,8 @@ from typing import Any
 
 import trio
 
-from daemon.cli.dev_config import client_environ
-from daemon.config import ConfigError
+from daemon.cli.env_file import client_environ
+from daemon.errors import ConfigError
 from gateway_client.client.environ import objects_from, required, tls_from
 from gateway_client.contract import tokens
 from gateway_client.contract.errors import ExecServiceError

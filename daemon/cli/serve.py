@@ -10,7 +10,8 @@ from pathlib import Path
 import trio
 
 from daemon.cli.dev_config import dev_config, write_env_file
-from daemon.config import ConfigError, load_config
+from daemon.config import load_config
+from daemon.errors import ConfigError
 from daemon.service import run_service
 from supervisor.tree import TooManyRestarts
 

@@ -7,8 +7,8 @@ from pathlib import Path
 
 from dotenv import set_key
 
-from daemon.cli.dev_config import read_env_file
-from daemon.config import ConfigError
+from daemon.cli.env_file import read_env_file
+from daemon.errors import ConfigError
 
 EXAMPLE = Path(__file__).with_name("secret.example.env")
 

@@ -1,11 +1,10 @@
-"""`exec-service`, except that it kills itself at the step that the file `armed` names."""
+"""Makes a daemon kill itself at the step that the file `armed` names."""
 
 import functools
 import os
 import signal
 from pathlib import Path
 
-from daemon.__main__ import main
 from runtime.local.backend import LocalBackend
 from runtime.local.podman import PodmanEngine
 from runtime.sandbox import Sandbox
@@ -66,7 +65,6 @@ def _arm(step, owner, name, when, applies):
     setattr(owner, name, wrapper)
 
 
-if __name__ == "__main__":
+def arm():
     for step, place in STEPS.items():
         _arm(step, *place)
-    main()

@@ -3,7 +3,6 @@ import os
 import random
 import shutil
 import signal
-import sys
 import time
 from collections import Counter
 from concurrent.futures import ThreadPoolExecutor
@@ -11,10 +10,9 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 
 from gateway_client import State, routes
-from tests.chaos.armed import STEPS
+from tests.chaos.armed import STEPS, arm
 from tests.chaos.workload import User
 from tests.harness.daemon import Daemon
-from tests.harness.installs import CHECKOUT
 from tests.harness.minio import Minio
 from tests.harness.waiting import wait_for
 
@@ -111,8 +109,7 @@ def check_job(job, record, minio):
 def test_crashes_lose_no_result_and_bill_once(tmp_path, kills, seed):
     with Minio(tmp_path) as minio:
         service = Daemon("podman", minio.settings() | {"cleanup.interval_seconds": 2})
-        service.program = [sys.executable, "-m", "tests.chaos.armed"]
-        service.variables["PYTHONPATH"] = str(CHECKOUT)
+        service.prepare = arm
         inputs = [minio.put("/workspace/input", b"x" * 10**5)]
         users = [User(name, seed, service, inputs) for name in ("ada", "bob", "cy")]
         with service, ThreadPoolExecutor() as pool:

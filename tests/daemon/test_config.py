@@ -1,7 +1,9 @@
 import pytest
 
-from daemon.cli.dev_config import dev_config, read_env_file, write_env_file
-from daemon.config import ConfigError, load_config
+from daemon.cli.dev_config import dev_config, write_env_file
+from daemon.cli.env_file import read_env_file
+from daemon.config import load_config
+from daemon.errors import ConfigError
 
 SECRETS = {"EXECUTION_HMAC_SECRET": "h" * 16, "EXECUTION_ADMIN_TOKEN": "a" * 16}
 LEAST = "object_storage:\n  bucket: results\n"

@@ -19,6 +19,7 @@ from gateway_client import State, SyncComputeClient
 from gateway_client.contract import signing
 from runtime.layout import WRITABLE
 from runtime.local.podman_service import podman_command
+from tests.harness.forks import Fork
 from tests.harness.installs import IMAGE, Account, run
 from tests.harness.waiting import free_port, wait_for
 
@@ -51,9 +52,11 @@ class Daemon:
             self.settings["local.accept_unenforced_limits"] = ["cpu", "memory"]
         self.settings |= settings or {}
         self.client = SyncComputeClient(self.url, self.secret, self.admin_token, retry_seconds=0)
-        self.http = httpx.Client(base_url=self.url, timeout=60)
+        self.http = httpx.Client(base_url=self.url, timeout=60, verify=False)
         self.process = self.podman = None
-        self.program = [self.account.program]
+        # Set, it is run in place of a fork. `prepare` is called in the fork first.
+        self.program = account and [account.program]
+        self.prepare = None
         self.variables = {"SIGNING_SECRET": self.secret, "EXECUTION_ADMIN_TOKEN": self.admin_token}
         self.client_variables = {
             "EXECUTION_SERVICE_URL": self.url,
@@ -110,7 +113,12 @@ class Daemon:
             section[name] = value
         config = self.folder / "config.yaml"
         config.write_text(yaml.safe_dump(document))
-        return self._spawn([*self.program, command, "--config", config], "log", self.variables)
+        arguments = [command, "--config", config]
+        if self.program:
+            return self._spawn([*self.program, *arguments], "log", self.variables)
+        (log := self.folder / "log").touch()
+        variables = self.account.options["env"] | self.variables
+        return Fork(arguments, self.folder, variables, log, self.prepare)
 
     def stop(self, how=signal.SIGTERM):
         if self.process:

@@ -1,7 +1,7 @@
 import os
 import subprocess
 
-from daemon.cli.dev_config import read_env_file
+from daemon.cli.env_file import read_env_file
 from tests.harness.installs import Account
 
 

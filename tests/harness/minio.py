@@ -100,4 +100,6 @@ class Minio:
     def _is_ready(self):
         assert self.process.poll() is None, (self.folder / "log").read_text()
         with contextlib.suppress(httpx.TransportError):
-            return httpx.get(f"{self.endpoint}/minio/health/cluster").status_code == 200
+            return (
+                httpx.get(f"{self.endpoint}/minio/health/cluster", verify=False).status_code == 200
+            )

@@ -21,6 +21,18 @@ SOUND_FIELDS = {
     "download_file": {"remote_path": "/workspace/f"},
     "move_file": {"source": "/workspace/f", "destination": "/workspace/g"},
     "delete_file": {"path": "/workspace/g"},
+    "start_command": {"command": "true"},
+    "list_commands": {},
+    **{
+        name: {"command_id": "cmd_0"}
+        for name in ("read_command_output", "send_command_input", "wait_command", "cancel_command")
+    },
+    "execute_in_session": {"command": "touch made"},
+    "run_python": {"code": "1"},
+    "close_session": {},
+    "sync_outputs": {},
+    "add_inputs": {"input_objects": []},
+    "extend_environment": {"max_runtime_seconds": 600},
     "destroy_environment": {},
 }
 

@@ -72,3 +72,10 @@ def test_admin_routes_need_the_admin_token(service, route):
     for token in (None, "", "é".encode(), service.secret):
         headers = {} if token is None else {"X-Admin-Token": token}
         assert refusal(service.http.request(route.method, route.path, headers=headers))[0] == 401
+
+
+def test_added_inputs_must_be_in_that_calls_scope(service):
+    item = {"object_key": "in/b", "sha256": "0" * 64, "size_bytes": 0, "mount_path": "/workspace/b"}
+    fields = {"environment_id": service.create().environment_id, "input_objects": [item]}
+    answer = service.post("add_inputs", {"object_scope": {"read": ["in/a"]}}, **fields)
+    assert refusal(answer)[:2] == (403, "OutsideObjectScope")

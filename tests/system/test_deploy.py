@@ -7,7 +7,7 @@ from pathlib import Path
 
 import pytest
 
-from daemon.cli.dev_config import read_env_file
+from daemon.cli.env_file import read_env_file
 from daemon.config import load_config
 from runtime.local.podman_service import podman_command
 from tests.harness.daemon import Daemon
