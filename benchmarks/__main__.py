@@ -17,12 +17,13 @@ from benchmarks.memory import GIB, round_trip_growth
 from benchmarks.timing import meets
 from tests.harness.cluster import Namespace, PodDaemon
 from tests.harness.daemon import Daemon
+from tests.harness.installs import Account
 from tests.harness.minio import Minio
 from tests.harness.postgres import Postgres
 
 
 def podman(minio: Minio) -> Iterator[bool]:
-    with Daemon("podman", minio.settings() | SETTINGS | OPEN_RANGES) as service:
+    with Daemon("podman", minio.settings() | SETTINGS | OPEN_RANGES, Account()) as service:
         yield asyncio.run(command_latency(service))
         yield asyncio.run(other_ways_to_run(service))
         yield asyncio.run(proxy_speed(service))

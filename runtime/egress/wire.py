@@ -1,41 +1,56 @@
-"""Moves bytes between two sockets, at a cost of one copy in and one out."""
+"""Moves bytes between two sockets. While the receiver keeps up, they never leave the kernel."""
 
 import contextlib
+import fcntl
 import math
+import os
 import socket
+from collections.abc import Callable
+from functools import cache
+from typing import TypeVar
 
 import trio
 
-# All connections share it, which is safe because nothing waits between filling and emptying it.
-_BUFFER = memoryview(bytearray(2**20))
+T = TypeVar("T")
+
+_PIPE_BYTES = 2**20
 _HALF_CLOSED_SECONDS = 60
 
 
-class Wire:
-    """Every call says not to block, whatever mode the socket is in."""
+@cache
+def _pipe() -> tuple[int, int]:
+    """All connections share it. That is safe since it is empty again before anything waits."""
+    reading, writing = os.pipe2(os.O_NONBLOCK | os.O_CLOEXEC)
+    with contextlib.suppress(OSError):
+        fcntl.fcntl(writing, fcntl.F_SETPIPE_SZ, _PIPE_BYTES)
+    return reading, writing
 
+
+class Wire:
     def __init__(self, connected: socket.socket) -> None:
         self._socket = connected
         self._patience = math.inf
         self._waiting = trio.CancelScope()
+        connected.setblocking(False)
         # One that the sandbox had set on its listener would make closing this block.
         connected.setsockopt(socket.SOL_SOCKET, socket.SO_LINGER, bytes(8))
         connected.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
 
     async def receive(self) -> bytes:
-        return bytes(await self._fill(2**16))
+        return await self._when_readable(lambda: self._socket.recv(2**16))
 
-    async def send(self, data: bytes | memoryview) -> None:
-        if rest := self._try_send(data):
-            unsent = memoryview(bytes(rest))
-            while unsent:
+    async def send(self, data: bytes) -> None:
+        unsent = memoryview(data)
+        while unsent:
+            try:
+                unsent = unsent[self._socket.send(unsent) :]
+            except BlockingIOError:
                 await trio.lowlevel.wait_writable(self._socket)
-                unsent = self._try_send(unsent)
 
     async def pour_into(self, other: "Wire") -> None:
         """Until this side's end of file, which is passed on."""
-        while received := await self._fill(len(_BUFFER)):
-            await other.send(received)
+        while (rest := await self._when_readable(lambda: self._splice_to(other))) is not None:
+            await other.send(rest)
         other.send_end()
 
     def send_end(self) -> None:
@@ -45,7 +60,18 @@ class Wire:
         with contextlib.suppress(OSError):
             self._socket.shutdown(socket.SHUT_WR)
 
-    async def _fill(self, size: int) -> memoryview:
+    def _splice_to(self, other: "Wire") -> bytes | None:
+        """Return what `other` had no room for, or None at the end of file."""
+        reading, writing = _pipe()
+        size = left = os.splice(self._socket.fileno(), writing, _PIPE_BYTES)
+        try:
+            with contextlib.suppress(BlockingIOError):
+                left -= os.splice(reading, other._socket.fileno(), size) if size else 0
+        finally:
+            rest = os.read(reading, left) if left else b""
+        return rest if size else None
+
+    async def _when_readable(self, read: Callable[[], T]) -> T:
         while True:
             self._waiting = trio.CancelScope(deadline=trio.current_time() + self._patience)
             with self._waiting:
@@ -53,10 +79,4 @@ class Wire:
             if self._waiting.cancelled_caught:
                 raise TimeoutError
             with contextlib.suppress(BlockingIOError):
-                return _BUFFER[: self._socket.recv_into(_BUFFER, size, socket.MSG_DONTWAIT)]
-
-    def _try_send(self, data: bytes | memoryview) -> memoryview:
-        try:
-            return memoryview(data)[self._socket.send(data, socket.MSG_DONTWAIT) :]
-        except BlockingIOError:
-            return memoryview(data)
+                return read()

@@ -115,6 +115,9 @@ class PodDaemon(Daemon):
     def kill_agent(self, environment_id):
         assert self.inside(environment_id, "helper", f"python3 {places.BUNDLE} end") == "+"
 
+    def delete_sandbox(self, environment_id):
+        self.namespace.kubectl("delete", "pod", pod_name(environment_id), "--now")
+
     def drop_channel(self, environment_id):
         self.api.cut()
 

@@ -27,7 +27,10 @@ _PIDFD_GETFD = 438
 
 
 class Daemon:
-    """`exec-service serve` in a process of its own, with a Podman service if it needs one."""
+    """`exec-service serve` in a process of its own, with a Podman service if it needs one.
+
+    With an `account` it is that account's installed program, and otherwise a fork.
+    """
 
     def __init__(self, runtime="process", settings=None, account=None):
         self.runtime = runtime

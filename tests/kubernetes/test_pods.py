@@ -14,6 +14,7 @@ from tests.harness.waiting import wait_for
 SETTINGS = {
     "resource_classes": {
         "small": {"memory": "256Mi", "disk": "1Gi"},
+        "unpooled": {"memory": "128Mi"},
         "nowhere": {"kubernetes": {"node_selector": {"pool": "absent"}}},
         "gpu": {"gpus": 1},
     },
@@ -145,7 +146,7 @@ def test_an_exhausted_quota_is_named(service):
     try:
         wait_for(lambda: namespace.kubectl(*counted), "the quota to count")
         with pytest.raises(errors.CapacityExhausted, match="exceeded quota: tight"):
-            service.create(resource_class="guaranteed")
+            service.create(resource_class="unpooled")
     finally:
         namespace.kubectl("delete", "quota", "tight")
 
@@ -204,6 +205,6 @@ def test_a_rotated_token_is_taken_up(service):
     review = json.dumps(review | {"spec": {"token": old}})
     verdict = ("create", "--filename=-", "--output=jsonpath={.status.authenticated}")
     wait_for(lambda: kubectl(*verdict, input=review) != "true", "the old token to be refused")
-    env = service.create(resource_class="guaranteed")
+    env = service.create(resource_class="unpooled")
     assert service.client.execute_command(env, "echo hi").stdout == "hi\n"
     assert service.client.admin(routes.BACKENDS).backends[0].healthy
