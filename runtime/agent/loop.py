@@ -30,7 +30,7 @@ class Loop:
     def __init__(self) -> None:
         self._poll = select.poll()
         self._watchers: dict[int, Callable[[], None]] = {}
-        self._timers: dict[object, tuple[float, Callable[[], None]]] = {}
+        self._timers: dict[object, tuple[float, Callable[[], object]]] = {}
         self._ready: deque[Coroutine[Event, None, object]] = deque()
         self._slice_end = 0.0
 
@@ -52,7 +52,7 @@ class Loop:
         if self._watchers.pop(fd, None):
             self._poll.unregister(fd)
 
-    def call_later(self, seconds: float, callback: Callable[[], None]) -> object:
+    def call_later(self, seconds: float, callback: Callable[[], object]) -> object:
         timer = object()
         self._timers[timer] = (time.monotonic() + seconds, callback)
         return timer

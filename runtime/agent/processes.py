@@ -62,9 +62,15 @@ def with_descendants(roots: Iterable[int], table: list[Process]) -> set[int]:
     return found
 
 
-def send(pid: int, signal_number: int) -> None:
-    with contextlib.suppress(ProcessLookupError):
+def send(pid: int, signal_number: int) -> bool:
+    """False for another user's process, such as an operator's `exec`. That is no user code."""
+    try:
         os.kill(pid, signal_number)
+    except PermissionError:
+        return False
+    except ProcessLookupError:
+        pass
+    return True
 
 
 def lower_process_limit(pid: int, limit: int) -> bool:
@@ -132,10 +138,8 @@ class Processes:
             table = snapshot()
             chosen = choose(table)
             victims = [each.pid for each in table if each.is_alive and each.pid in chosen]
-            if not victims:
+            if not sum(send(pid, signal.SIGKILL) for pid in victims):
                 break
-            for pid in victims:
-                send(pid, signal.SIGKILL)
             await self._loop.sleep(0.001)
         self.reap()
 

@@ -7,6 +7,7 @@ import pytest
 from gateway_client import State, errors
 from runtime.agent import frames
 from runtime.agent.frames import Frame
+from runtime.local.podman_service import podman_command
 from tests.harness.commands import running
 from tests.harness.waiting import wait_for
 
@@ -128,3 +129,15 @@ def test_destroy_ends_a_running_command_and_says_so(service, client, env):
     with running(service, env, "true") as call:
         client.destroy_environment(env, persist_outputs=False)
         assert (call.result().code, call.result().exit_code) == ("EnvironmentStopped", 137)
+
+
+@pytest.mark.root
+@pytest.mark.local
+@pytest.mark.image
+@pytest.mark.any_user
+def test_an_operators_process_in_the_sandbox_does_not_trip_the_agent(service, client):
+    env = service.create(resource_class="cramped")
+    visit = ("exec", "--detach", "--user=0", env.created.resource_ref, "sleep", "300")
+    service.account.run(*podman_command(), *visit)
+    fill = "for n in 1 2 3; do head -c 12M /dev/zero > $n; done; sleep 60"
+    assert client.execute_command(env, fill, timeout_seconds=30).code == "NoSpace"

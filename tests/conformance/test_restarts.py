@@ -25,12 +25,16 @@ def test_a_sandbox_and_its_keys_outlive_the_daemon(service, client, minio, how):
 
 
 def test_a_deadline_holds_while_the_daemon_is_down(service, client, minio):
-    # The daemon must be killed before the deadline, and looking into a Pod takes seconds.
-    seconds = 10 if service.runtime == "kubernetes" else 2
+    # The daemon must be killed before the deadline, and looking into a Pod may take long.
+    is_slow = service.runtime == "kubernetes"
+    seconds = 300 if is_slow else 2
     env = service.create(max_runtime_seconds=seconds)
     with ThreadPoolExecutor() as pool:
         pool.submit(client.execute_command, env, "touch early; sleep 300; touch late")
         wait_for(lambda: service.has_file(env.environment_id, "/workspace/early"), "the command")
+        if is_slow:
+            seconds = int(client.get_environment_status(env).runtime_seconds) + 5
+            seconds = client.extend_environment(env, seconds).max_runtime_seconds
         service.stop(signal.SIGKILL)
     try:
         wait_for(lambda: not service.children_of_agent(env.environment_id), "user code to end")
