@@ -76,10 +76,10 @@ class Loop:
                 if callback := self._watchers.get(fd):
                     callback()
             now = time.monotonic()
-            for timer, (due, callback) in list(self._timers.items()):
+            for timer, (due, on_due) in list(self._timers.items()):
                 if due <= now and timer in self._timers:
                     del self._timers[timer]
-                    callback()
+                    on_due()
             while self._ready:
                 self.start(self._ready.popleft())
 
