@@ -46,6 +46,8 @@ class CommandTools:
         self.sandbox = sandbox
         self.limits = limits
         self.count = count
+        self.unanswered = 0
+        """Of `count`, those that may yet prove to be refused, or repeats."""
         self._restart_told: int | None = None
 
     async def execute_command(self, request: ExecuteCommandRequest) -> ExecuteCommandResponse:
@@ -86,6 +88,7 @@ class CommandTools:
         await sandbox.connect()
         known = {"restart_is_known": self._restart_told == sandbox.restart_count}
         self.count += 1
+        self.unanswered += 1
         started = time.perf_counter()
         try:
             result, output = await sandbox.ask(
@@ -98,6 +101,8 @@ class CommandTools:
             else:
                 self.count -= 1
             raise
+        finally:
+            self.unanswered -= 1
         if result.replayed:
             self.count -= 1
         elif isinstance(result, Outcome):

@@ -89,6 +89,12 @@ class Environment:
         return self.stored_row.model_copy(update=live)
 
     @property
+    def activity(self) -> EnvironmentRow:
+        """What may be saved now. After a crash, the agent says which open calls did start."""
+        row, unanswered = self.row, self.tools.commands.unanswered if self.tools else 0
+        return row.model_copy(update={"command_count": row.command_count - unanswered})
+
+    @property
     def _is_busy(self) -> bool:
         return self._calls_in_flight > 0 or bool(self.calls and self.calls.tools.background.is_busy)
 

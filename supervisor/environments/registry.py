@@ -64,7 +64,7 @@ class Registry:
             environment.update(row)
 
     async def save_activity(self) -> None:
-        if rows := [each.row for each in self if each.state == State.RUNNING]:
+        if rows := [each.activity for each in self if each.state == State.RUNNING]:
             await self._services.database.transact(environments.save_activity, rows)
 
     def _enter(self, row: EnvironmentRow) -> Environment:
