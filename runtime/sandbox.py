@@ -23,6 +23,7 @@ from runtime.backend import Backend, OutOfReach, SandboxGone, SandboxSpec, Works
 from runtime.channel import Channel, ChannelClosed, exchange
 from runtime.egress.policy import Egress
 from runtime.operations import AnswerT, Operation
+from runtime.parallel import in_background
 
 ANSWER_SECONDS = 60
 _ATTACH_SECONDS = 30
@@ -81,10 +82,6 @@ class Sandbox:
         if self._contact_ended is None:
             return None
         return max(trio.current_time() - self._contact_ended, 0)
-
-    @property
-    def is_halted(self) -> bool:
-        return self._is_halted
 
     async def start(self) -> None:
         self.resource_ref = await self.backend.start(self.spec)
@@ -217,11 +214,10 @@ class Sandbox:
 
     async def _listen(self, channel: Channel) -> None:
         try:
-            async with trio.open_nursery() as nursery:
+            async with in_background() as nursery:
                 serve = self.backend.serve_egress
                 nursery.start_soon(serve, self.spec.sandbox_id, lambda: self.egress)
                 await channel.run()
-                nursery.cancel_scope.cancel()
         finally:
             if self._channel in (channel, None) and self._contact_ended == math.inf:
                 self._contact_ended = trio.current_time()

@@ -17,6 +17,7 @@ from gateway_client.contract.tools import DESTROY_ENVIRONMENT, TOOLS, Tool
 
 OFFERED: dict[str, Tool[Any, Any]] = {tool.name: tool for tool in TOOLS if tool.in_mcp}
 
+_VERSION = version("k8s-exec-service-mcp")
 _INSTRUCTIONS = (
     "These tools work in your own Linux sandbox, which starts on first use. Keep results in"
     " /workspace: destroy_environment stores them and ends the sandbox, as does its time limit."
@@ -39,7 +40,7 @@ def make_server(perform: Perform) -> Server[Any]:
 
     return Server(
         "exec-service",
-        version=version("k8s-exec-service-mcp"),
+        version=_VERSION,
         instructions=_INSTRUCTIONS,
         on_list_tools=list_tools,
         on_call_tool=call_tool,

@@ -37,3 +37,4 @@ def _host_rule(text: str) -> str:
 
 
 HostRule = Annotated[str, Field(max_length=300), AfterValidator(_host_rule)]
+Allowlist = Annotated[list[HostRule], Field(max_length=MAX_HOST_RULES)]

@@ -9,7 +9,7 @@ from typing import Annotated, Literal, Self
 from pydantic import AfterValidator, Field, JsonValue, model_validator
 
 from gateway_client.contract import paths
-from gateway_client.contract.egress import MAX_HOST_RULES, EgressPolicy, HostRule
+from gateway_client.contract.egress import Allowlist, EgressPolicy
 from gateway_client.contract.fields import (
     Count,
     EnvironmentRequest,
@@ -27,6 +27,7 @@ from gateway_client.contract.fields import (
 
 MAX_INPUT_OBJECTS = 10_000
 OutputPaths = Annotated[list[OutputPath], Field(max_length=1000)]
+SyncInterval = Annotated[float, Field(ge=1, le=10**8)]
 BackendPolicy = Literal["auto", "local", "kubernetes"]
 
 
@@ -111,9 +112,9 @@ class CreateEnvironmentRequest(RequestModel):
     """Variables for every command."""
     egress_policy: EgressPolicy | None = None
     """Unset, it is the operator's. It may be narrower than that, but not wider."""
-    egress_allowlist: Annotated[list[HostRule], Field(max_length=MAX_HOST_RULES)] | None = None
+    egress_allowlist: Allowlist | None = None
     """`pypi.org`, `*.example.com`, addresses and ranges. Giving it selects `allowlist`."""
-    sync_interval_seconds: Annotated[float, Field(ge=1, le=10**8)] | None = None
+    sync_interval_seconds: SyncInterval | None = None
     """Do as `sync_outputs` does, with this long between rounds."""
     idempotency_key: Identifier | None = None
     """Sending the same request with the same key gives the same environment."""

@@ -7,8 +7,8 @@ from typing import Annotated
 
 from pydantic import Field, ValidationError
 
-from gateway_client.contract.egress import MAX_HOST_RULES, EgressPolicy, HostRule
-from gateway_client.contract.environments import Budget, CreateEnvironmentRequest
+from gateway_client.contract.egress import Allowlist, EgressPolicy
+from gateway_client.contract.environments import Budget, CreateEnvironmentRequest, SyncInterval
 from gateway_client.contract.errors import AuthenticationFailed
 from gateway_client.contract.fields import (
     Count,
@@ -34,8 +34,8 @@ class Grant(RequestModel):
     artifact_prefix: KeyPrefix | None = None
     image_ref: Identifier | None = None
     egress_policy: EgressPolicy | None = None
-    egress_allowlist: Annotated[list[HostRule], Field(max_length=MAX_HOST_RULES)] | None = None
-    sync_interval_seconds: Annotated[float, Field(ge=1, le=10**8)] | None = None
+    egress_allowlist: Allowlist | None = None
+    sync_interval_seconds: SyncInterval | None = None
     budget_snapshot: Budget | None = None
 
     def create_request(self, idempotency_key: str) -> CreateEnvironmentRequest:
