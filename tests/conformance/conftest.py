@@ -8,6 +8,7 @@ import pytest
 from gateway_client import State
 from tests.harness.cluster import Namespace, PodDaemon
 from tests.harness.daemon import Daemon
+from tests.harness.network import resolving
 from tests.harness.origins import INDEX_ADDRESS
 from tests.harness.relay import Relay
 
@@ -44,6 +45,8 @@ def pytest_generate_tests(metafunc):
 def pytest_collection_modifyitems(items):
     def applies(item):
         runtime = getattr(item, "callspec", None) and item.callspec.params.get("runtime")
+        if item.get_closest_marker("rootless_podman"):
+            return runtime == "podman-unprivileged"
         if runtime == "kubernetes":
             return not item.get_closest_marker("local")
         if runtime and runtime.endswith("unprivileged") and item.get_closest_marker("any_user"):
@@ -75,7 +78,10 @@ def service(runtime, minio, store_relay, installs):
         with Namespace() as namespace, PodDaemon(namespace, settings) as daemon:
             yield daemon
     else:
-        with Daemon(name, settings, account) as daemon:
+        daemon = Daemon(name, settings, account)
+        if runtime == "podman-unprivileged":
+            daemon.variables |= resolving(daemon.folder, [("pypi.example.org", "127.0.0.3")])
+        with daemon:
             yield daemon
 
 

@@ -41,3 +41,13 @@ def test_a_refusal_names_the_host_and_the_rule(service, client, runtime, address
     assert plain.endswith("403")
     assert tunnel.startswith(f"HTTP/1.1 403 {address} is refused: {rule}")
     assert (around.exit_code, index.seen) == (7, [])
+
+
+@pytest.mark.rootless_podman
+def test_a_public_looking_name_for_a_loopback_index_is_refused(sh):
+    with Origin("127.0.0.3") as index:
+        url = f"http://pypi.example.org:{index.server_port}"
+        pip = f"pip install --retries 0 -i {url}/simple --trusted-host pypi.example.org tidy"
+        installed, asked = sh(pip), sh(f"curl -s {url}")
+    assert (installed.exit_code, index.seen) == (1, [])
+    assert asked.stdout.startswith("pypi.example.org is refused: it resolves to a loopback")

@@ -8,6 +8,14 @@ from tests.harness.installs import CHECKOUT, Account, run
 OWN, SECOND_OWN, PUBLIC, PRIVATE = "11.0.0.1", "11.0.0.3", "11.0.0.2", "10.9.0.2"
 
 
+def resolving(folder, names):
+    """The variables under which a program finds these names, each with its address."""
+    hosts = folder / "hosts"
+    hosts.write_text("".join(f"{address} {name}\n" for name, address in names))
+    [library] = Path("/usr/lib").glob("*/libnss_wrapper.so")
+    return {"LD_PRELOAD": str(library), "NSS_WRAPPER_HOSTS": str(hosts)}
+
+
 class Network(contextlib.ExitStack):
     """Two network namespaces and a cable: the daemon's host, and all the world that it has.
 
@@ -41,10 +49,8 @@ class Network(contextlib.ExitStack):
 
     def _write_program(self):
         """`exec-service` in the host's namespace, with `names` for its DNS."""
-        hosts, program = self._folder / "hosts", self._folder / "exec-service"
-        hosts.write_text("".join(f"{address} {name}\n" for name, address in self._names))
-        [library] = Path("/usr/lib").glob("*/libnss_wrapper.so")
-        variables = f"LD_PRELOAD={library} NSS_WRAPPER_HOSTS={hosts}"
+        program = self._folder / "exec-service"
+        variables = " ".join(map("=".join, resolving(self._folder, self._names).items()))
         enter = " ".join(self._in_host)
         program.write_text(f'#!/bin/sh\nexec {enter} env {variables} {Account().program} "$@"\n')
         program.chmod(0o755)
