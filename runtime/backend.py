@@ -4,6 +4,7 @@ from collections.abc import Awaitable, Callable
 from contextlib import AbstractAsyncContextManager
 from dataclasses import dataclass
 from enum import StrEnum
+from pathlib import Path
 from typing import Protocol
 
 import trio
@@ -29,6 +30,22 @@ class Resources:
 
 
 @dataclass(frozen=True)
+class WorkdirMount:
+    """A folder that outlives the sandbox, as its /workspace. No backend ever deletes it."""
+
+    folder: Path
+    """Where the daemon sees it."""
+    claim: str | None
+    sub_path: str
+    """Where a Pod finds it in that claim."""
+    uid: int
+    """Every sandbox on it runs as this user, so that no file's mode shuts out another."""
+    quota_bytes: int
+    used_bytes: int | None
+    """As last measured, if no environment has ended on it since."""
+
+
+@dataclass(frozen=True)
 class SandboxSpec:
     sandbox_id: str
     image: str
@@ -39,6 +56,8 @@ class SandboxSpec:
     """None for a trial."""
     has_network: bool = False
     """It gets the runtime's own network, and no proxy. A Pod always does."""
+    workdir: WorkdirMount | None = None
+    """With one, /__global__ is read-only, since nothing written there would be kept."""
 
 
 WritePart = Callable[[str, int, bytes, bool], Awaitable[None]]
@@ -49,7 +68,7 @@ WritePart = Callable[[str, int, bytes, bool], Awaitable[None]]
 class ReadOnlyWriter:
     write: WritePart
     settle: Callable[[str, str | None], Awaitable[None]]
-    """Renames a draft to a path on the same mount, or without one deletes it."""
+    """Renames a file or a folder to a path on the same mount, or without one deletes it."""
 
 
 class OutOfReach(BackendUnavailable):
@@ -72,6 +91,8 @@ class Backend(Protocol):
     faults: FaultLog
     is_remote: bool
     """Its channels may drop through no fault of the agent, and a dead agent cannot be replaced."""
+    has_process_cgroup: bool
+    """It is sure to count each sandbox's processes apart, whatever user they run as."""
 
     @property
     def floor_bytes(self) -> int:

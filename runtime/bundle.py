@@ -20,7 +20,8 @@ def local_agent_command(has_network: bool) -> tuple[str, ...]:
 
 AGENT_VARIABLES = {"HOME": places.HOME, "USER": "sandbox", "LOGNAME": "sandbox", "LANG": "C.UTF-8"}
 
-# The argument names a program of a Pod's second container, or else the agent's network.
+# The argument names a program of a Pod's second container or of the bridge, or else the agent's
+# network.
 _MAIN = b"""import sys
 program = sys.argv[-1]
 if program in ("hold", "relay", "end"):
@@ -29,6 +30,9 @@ if program in ("hold", "relay", "end"):
 elif program == "volumes":
     from runtime.agent import volumes
     volumes.main()
+elif program == "errand":
+    from runtime.agent import errands
+    errands.main()
 else:
     from runtime.agent import main
     main.main(program)

@@ -30,6 +30,7 @@ _AGENT_MAY_RAISE = (
     errors.CommandNotFound,
     errors.StdinUnavailable,
     errors.SessionBusy,
+    errors.RunEnded,
     errors.InterpreterUnavailable,
     errors.EnvironmentNotRunning,
     errors.IdempotencyKeyReused,

@@ -150,6 +150,11 @@ class Sandbox:
             with contextlib.suppress(OutOfReach):
                 await self._kill_if_owed()
 
+    async def confirm_halt(self) -> None:
+        """After `halt`: raise OutOfReach if user code may still be running."""
+        async with self._connecting:
+            await self._kill_if_owed()
+
     def forgive(self) -> None:
         """Allow new attempts after SandboxLost."""
         self._reconnects.clear()
@@ -277,10 +282,15 @@ class Sandbox:
 
     def _configuration(self) -> dict[str, object]:
         seconds_left = self.deadline - trio.current_time()
-        return {
+        configuration: dict[str, object] = {
             "variables": self.variables,
             "seconds_left": seconds_left if math.isfinite(seconds_left) else None,
             "disk_bytes": self.spec.resources.disk_bytes,
             "floor_bytes": self.backend.floor_bytes,
             "processes": self.spec.resources.processes,
         }
+        if workdir := self.spec.workdir:
+            known = {} if workdir.used_bytes is None else {"used_bytes": workdir.used_bytes}
+            configuration["workdir"] = {"quota_bytes": workdir.quota_bytes, **known}
+            configuration["has_process_cgroup"] = self.backend.has_process_cgroup
+        return configuration

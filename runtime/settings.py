@@ -28,10 +28,15 @@ class Settings(BaseModel):
     @model_validator(mode="before")
     @classmethod
     def _drop_blanks(cls, value: Any) -> Any:
-        """A known key with nothing after it takes its default."""
+        """A known key with nothing after it takes its default. So does an empty optional one."""
         if not isinstance(value, dict):
             return value
-        return {k: v for k, v in value.items() if v is not None or k not in cls.model_fields}
+        blank = {
+            name
+            for name, field in cls.model_fields.items()
+            if value.get(name) is None or (value[name] == "" and field.default is None)
+        }
+        return {name: item for name, item in value.items() if name not in blank}
 
 
 def anchor(path: Path, info: ValidationInfo) -> Path:

@@ -20,6 +20,8 @@ class Principal(RequestModel):
     user_id: Identifier
     thread_id: Identifier
     object_scope: ObjectScope = Field(default_factory=ObjectScope)
+    run_id: Identifier | None = None
+    """The run that a call in an environment belongs to. It is refused once that has ended."""
 
 
 class AuthContext(Principal):

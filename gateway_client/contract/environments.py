@@ -22,6 +22,7 @@ from gateway_client.contract.fields import (
     RequestModel,
     ResponseModel,
     Sha256,
+    ToolPath,
     Variables,
 )
 
@@ -116,6 +117,10 @@ class CreateEnvironmentRequest(RequestModel):
     """`pypi.org`, `*.example.com`, addresses and ranges. Giving it selects `allowlist`."""
     sync_interval_seconds: SyncInterval | None = None
     """Do as `sync_outputs` does, with this long between rounds."""
+    workdir_id: Identifier | None = None
+    """Mount this workdir as /workspace. Nothing is then copied in or published."""
+    runtime_scope_id: Identifier | None = None
+    """If the user has an environment in this scope, give that one, with any inputs it lacks."""
     idempotency_key: Identifier | None = None
     """Sending the same request with the same key gives the same environment."""
 
@@ -135,6 +140,10 @@ class CreateEnvironmentResponse(ResponseModel):
     from_warm_pool: bool
     artifact_prefix: str
     max_runtime_seconds: int
+    workdir_id: str | None = None
+    runtime_scope_id: str | None = None
+    reused: bool = False
+    """The scope had it already, so it keeps the variables, deadline and prefix that it had."""
 
 
 class EnvironmentStatus(ResponseModel):
@@ -154,6 +163,10 @@ class EnvironmentStatus(ResponseModel):
     stop_reason: str | None
     """`destroyed`, `deadline`, `idle` or `lost`."""
     artifact_upload_error: str | None
+    workdir_id: str | None = None
+    runtime_scope_id: str | None = None
+    cleanup_pending: bool = False
+    """Its scope takes no new run and no new environment for now."""
 
 
 class ListEnvironmentsRequest(RequestModel):
@@ -235,10 +248,12 @@ class DestroyEnvironmentResponse(OutputManifest):
 class SyncOutputsRequest(EnvironmentRequest):
     output_paths: OutputPaths = Field(default_factory=list)
     """Files and folders to look at. Empty means the environment's defaults."""
+    report_deletions: bool = False
+    """Also name the inputs that are gone, as a destroy does."""
 
 
 class SyncOutputsResponse(OutputManifest):
-    """`artifacts` has all that is published so far. Deleted inputs are told only at the end."""
+    """`artifacts` has all that is published so far."""
 
     changed_paths: list[str]
     """The files that this call uploaded."""
@@ -248,6 +263,10 @@ class AddInputsRequest(KeyedRequest):
     input_objects: InputObjects
     overwrite: bool = False
     """Also replace files that the sandbox has made or changed."""
+    removed_paths: Annotated[list[ToolPath], Field(max_length=2 * MAX_INPUT_OBJECTS)] = Field(
+        default_factory=list
+    )
+    """Inputs and synced results to delete first. One that has changed since stays, as a result."""
 
 
 class AddInputsResponse(ResponseModel):

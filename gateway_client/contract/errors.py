@@ -59,6 +59,14 @@ class SearchAborted(InvalidRequest):
     """A search ran out of time or memory."""
 
 
+class WrongFileMode(InvalidRequest):
+    """An environment on a workdir was asked to copy inputs in or to publish outputs."""
+
+
+class NotConfigured(InvalidRequest):
+    """The operator has not switched workdirs or skills on."""
+
+
 class AuthenticationFailed(ExecServiceError):
     """The signature, time, nonce or admin token is wrong."""
 
@@ -72,7 +80,7 @@ class Forbidden(ExecServiceError):
 
 
 class NotOwner(Forbidden):
-    """The environment belongs to another user."""
+    """The environment or the workdir belongs to another user."""
 
 
 class OutsideObjectScope(Forbidden):
@@ -81,6 +89,10 @@ class OutsideObjectScope(Forbidden):
 
 class PlanNotAllowed(Forbidden):
     """The resource class is not open to the user's plan."""
+
+
+class SkillNotGranted(Forbidden):
+    """The user does not have this skill now."""
 
 
 class EgressNotAllowed(Forbidden):
@@ -105,8 +117,20 @@ class EnvironmentNotFound(NotFound):
     """No such environment."""
 
 
+class WorkdirNotFound(NotFound):
+    """No such workdir."""
+
+
+class RunNotFound(NotFound):
+    """No such run in the environment."""
+
+
+class SkillNotFound(NotFound):
+    """The operator offers no such skill."""
+
+
 class FileNotFound(NotFound):
-    """No such file or folder in the environment."""
+    """No such file or folder."""
 
 
 class CommandNotFound(NotFound):
@@ -133,6 +157,30 @@ class Conflict(ExecServiceError):
 
 class EnvironmentNotRunning(Conflict):
     """The environment is stopping, has stopped or never started."""
+
+
+class WorkdirInUse(Conflict):
+    """An environment on the workdir has not finished."""
+
+
+class ScopeMismatch(Conflict):
+    """The scope's environment has another workdir, class, image or egress policy."""
+
+
+class ScopeBusy(Conflict):
+    """The scope has a root run already."""
+
+
+class ScopeCleanupPending(Conflict):
+    """The scope's last run or environment is not cleaned up yet. The service keeps trying."""
+
+
+class RunEnded(Conflict):
+    """The run has ended, by itself or with one above it."""
+
+
+class SkillUnusable(Conflict):
+    """The skill's folder is empty, too large or unreadable, or holds a link or a special file."""
 
 
 class FileExists(Conflict):
@@ -187,8 +235,14 @@ class TooManyEnvironments(ExecServiceError):
     status = 429
 
 
+class TooManyWorkdirs(ExecServiceError):
+    """The user holds as many workdirs as they may."""
+
+    status = 429
+
+
 class ProcessLimitReached(ExecServiceError):
-    """The environment is at its limit of processes, background commands or sessions."""
+    """The environment is at its limit of processes, background commands, sessions or runs."""
 
     status = 429
 
@@ -230,7 +284,7 @@ class ObjectStorageUnavailable(ComputeUnavailable):
 
 
 class NoSpace(ExecServiceError):
-    """The environment is at its disk quota, or the host's disk at its floor."""
+    """The environment or the workdir is at its quota, or the host's disk at its floor."""
 
     status = 507
 

@@ -103,6 +103,8 @@ Variables = dict[Annotated[str, Field(pattern=r"^[^=\x00]+$")], ProcessText]
 
 ToolPath = Annotated[str, _path_rule(paths.check_path)]
 OutputPath = Annotated[str, _path_rule(partial(paths.check_path, roots=paths.OUTPUT_ROOTS))]
+BridgePath = Annotated[str, _path_rule(partial(paths.check_path, roots=paths.BRIDGE_ROOTS))]
+WorkdirPath = Annotated[str, _path_rule(paths.check_workdir_path)]
 MountPath = Annotated[str, _path_rule(paths.check_mount_path)]
 ObjectKey = Annotated[str, _path_rule(paths.check_object_key)]
 KeyPrefix = Annotated[str, _path_rule(paths.check_key_prefix)]

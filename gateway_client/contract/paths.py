@@ -17,6 +17,7 @@ OUTPUT_ROOTS = (WORKSPACE, GLOBAL)
 WRITABLE_ROOTS = (*OUTPUT_ROOTS, "/tmp")
 READ_ONLY_ROOTS = (THREADS, SKILLS)
 TOOL_ROOTS = (*WRITABLE_ROOTS, *READ_ONLY_ROOTS)
+BRIDGE_ROOTS = (WORKSPACE, SKILLS)
 
 MAX_PATH_BYTES = 4000
 MAX_NAME_BYTES = 255
@@ -61,6 +62,14 @@ def check_mount_path(path: str) -> str:
     if checked.rpartition("/")[0] == THREADS:
         raise InvalidPath(f"must have the form {THREADS}/<thread id>/<file>")
     _check_name_lengths(checked)
+    return checked
+
+
+def check_workdir_path(path: str) -> str:
+    """Return a place in a workdir that may be written or deleted, or raise InvalidPath."""
+    checked = check_path(path, (WORKSPACE,))
+    if checked == WORKSPACE:
+        raise InvalidPath(f"must name something in {WORKSPACE}, not {WORKSPACE} itself")
     return checked
 
 

@@ -3,7 +3,17 @@
 from dataclasses import dataclass
 from typing import Any, Generic, TypeVar
 
-from gateway_client.contract import background, commands, diagnostics, environments, files, sessions
+from gateway_client.contract import (
+    background,
+    commands,
+    diagnostics,
+    environments,
+    files,
+    runs,
+    sessions,
+    skills,
+    workdirs,
+)
 from gateway_client.contract.fields import EnvironmentRequest, RequestModel, ResponseModel
 
 RequestT = TypeVar("RequestT", bound=RequestModel)
@@ -29,7 +39,7 @@ CREATE_ENVIRONMENT = Tool(
     "create_environment",
     environments.CreateEnvironmentRequest,
     environments.CreateEnvironmentResponse,
-    "Start a sandbox and copy its inputs in.",
+    "Start a sandbox with its inputs or its workdir, or find that of a runtime scope.",
 )
 LIST_ENVIRONMENTS = Tool(
     "list_environments",
@@ -214,6 +224,108 @@ GET_RESOURCE_USAGE = Tool(
     diagnostics.ResourceUsage,
     "Measure an environment's CPU, memory, processes and disk. It does not count as activity.",
 )
+BEGIN_RUN = Tool(
+    "begin_run",
+    runs.BeginRunRequest,
+    runs.BeginRunResponse,
+    "Begin a root run or a child run in a runtime scope's environment.",
+)
+END_RUN = Tool(
+    "end_run",
+    runs.EndRunRequest,
+    runs.EndRunResponse,
+    "End a run with its descendants and their commands. A root run's scope is then cleaned up.",
+)
+CREATE_WORKDIR = Tool(
+    "create_workdir",
+    workdirs.CreateWorkdirRequest,
+    workdirs.WorkdirInfo,
+    "Make an empty workdir, which lasts until it is deleted.",
+)
+LIST_WORKDIRS = Tool(
+    "list_workdirs",
+    workdirs.ListWorkdirsRequest,
+    workdirs.ListWorkdirsResponse,
+    "List the user's workdirs.",
+)
+GET_WORKDIR = Tool(
+    "get_workdir",
+    workdirs.WorkdirRequest,
+    workdirs.WorkdirStatus,
+    "Measure how much of its quota a workdir uses.",
+)
+DELETE_WORKDIR = Tool(
+    "delete_workdir",
+    workdirs.WorkdirRequest,
+    workdirs.DeleteWorkdirResponse,
+    "Delete a workdir and all its files, unless an environment is on it.",
+)
+LIST_WORKDIR_FILES = Tool(
+    "list_workdir_files",
+    workdirs.ListWorkdirFilesRequest,
+    workdirs.ListWorkdirFilesResponse,
+    "List a folder of a workdir or of /skills, sorted by name.",
+)
+GLOB_WORKDIR_FILES = Tool(
+    "glob_workdir_files",
+    workdirs.GlobWorkdirFilesRequest,
+    files.GlobFilesResponse,
+    "Find a workdir's files by name.",
+)
+GREP_WORKDIR_FILES = Tool(
+    "grep_workdir_files",
+    workdirs.GrepWorkdirFilesRequest,
+    files.GrepFilesResponse,
+    "Find lines in a workdir's text files.",
+)
+PREVIEW_WORKDIR_FILE = Tool(
+    "preview_workdir_file",
+    workdirs.PreviewWorkdirFileRequest,
+    workdirs.PreviewWorkdirFileResponse,
+    "Describe a workdir's file, and give its beginning if it is text.",
+)
+DOWNLOAD_WORKDIR_FILE = Tool(
+    "download_workdir_file",
+    workdirs.DownloadWorkdirFileRequest,
+    workdirs.DownloadWorkdirFileResponse,
+    "Give a workdir's file, or a range of its bytes, as base64.",
+)
+UPLOAD_WORKDIR_FILE = Tool(
+    "upload_workdir_file",
+    workdirs.UploadWorkdirFileRequest,
+    files.UploadFileResponse,
+    "Make or replace a workdir's file from base64. It appears whole, and is on the disk.",
+)
+DELETE_WORKDIR_FILE = Tool(
+    "delete_workdir_file",
+    workdirs.DeleteWorkdirFileRequest,
+    files.DeleteFileResponse,
+    "Delete a file, a link or a folder in a workdir.",
+)
+HASH_WORKDIR_FILES = Tool(
+    "hash_workdir_files",
+    workdirs.HashWorkdirFilesRequest,
+    workdirs.HashWorkdirFilesResponse,
+    "Give the size and SHA-256 of everything in a workdir but its folders, a page at a time.",
+)
+LIST_SKILLS = Tool(
+    "list_skills",
+    skills.ListSkillsRequest,
+    skills.ListSkillsResponse,
+    "List the user's skills, and those on offer.",
+)
+GRANT_SKILL = Tool(
+    "grant_skill",
+    skills.SkillRequest,
+    skills.SkillChange,
+    "Put a skill at /skills/<name> in the user's environments. Granting it again renews it.",
+)
+REVOKE_SKILL = Tool(
+    "revoke_skill",
+    skills.SkillRequest,
+    skills.SkillChange,
+    "Take a skill from the user, and out of their environments.",
+)
 SMOKE_TEST = Tool(
     "smoke_test",
     diagnostics.SmokeTestRequest,
@@ -240,4 +352,22 @@ STREAM_DOWNLOAD = Tool(
     f"Give a file as the raw body, with its SHA-256 in the header {files.CONTENT_HASH_HEADER}.",
     "streams",
 )
-STREAMS: tuple[Tool[Any, Any], ...] = (STREAM_UPLOAD, STREAM_DOWNLOAD)
+STREAM_WORKDIR_UPLOAD = Tool(
+    "upload_workdir_file",
+    workdirs.StreamWorkdirUploadRequest,
+    files.UploadFileResponse,
+    "Make or replace a workdir's file from the raw body, signed as for `upload_file`.",
+    "streams",
+)
+STREAM_WORKDIR_DOWNLOAD = Tool(
+    "download_workdir_file",
+    workdirs.DownloadWorkdirFileRequest,
+    ResponseModel,
+    "Give a workdir's file, or a range of it, as the raw body, with the whole file's size in the"
+    f" header {workdirs.FILE_SIZE_HEADER}.",
+    "streams",
+)
+
+UPLOADS: tuple[Tool[Any, Any], ...] = (STREAM_UPLOAD, STREAM_WORKDIR_UPLOAD)
+DOWNLOADS: tuple[Tool[Any, Any], ...] = (STREAM_DOWNLOAD, STREAM_WORKDIR_DOWNLOAD)
+STREAMS = (*UPLOADS, *DOWNLOADS)

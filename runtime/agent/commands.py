@@ -25,8 +25,10 @@ def shell_job(command: str, cwd: str, variables: dict[str, str]) -> Job:
 
 
 class Command:
-    def __init__(self, job: Job, may_write: bool) -> None:
+    def __init__(self, job: Job, may_write: bool, run_id: str | None = None) -> None:
         self.job = job
+        self.run_id = run_id
+        job.keeps_leftovers = run_id is not None
         self.may_write = may_write
         self.keeper: Keeper | None = None
         # Why the agent ended it: "timeout", "cancelled", "stopped" or "disk_full".
@@ -49,6 +51,9 @@ class Commands:
         self._running: set[Command] = set()
         self._spare: Keeper | None = None
         self._may_have_leftovers = False
+        # The keepers that stay above what a child run's commands have left running.
+        self._lingering: dict[Keeper, str] = {}
+        self.process_limit: int | None = None
         self.oom_kills = linux.OomCounter()
         self.rlimits: dict[int, int] = {}
 
@@ -87,6 +92,13 @@ class Commands:
                 await command.keeper.kill_tree(spared)
             self._may_have_leftovers |= bool(spared)
             command.killed.set()
+
+    async def cancel_runs(self, run_ids: Collection[str]) -> None:
+        for command in [each for each in self._running if each.run_id in run_ids]:
+            await self.end(command, "cancelled")
+        for keeper, run_id in list(self._lingering.items()):
+            if run_id in run_ids and keeper.is_alive:
+                await keeper.kill_tree(())
 
     async def kill_all(self, ending: str) -> None:
         victims = [command for command in self._running if not command.ending]
@@ -129,7 +141,7 @@ class Commands:
 
         Otherwise a shell might start, only to fail at its first fork.
         """
-        limit = self.rlimits.get(resource.RLIMIT_NPROC)
+        limit = self.process_limit
         self._may_have_leftovers = self._may_have_leftovers and self.any_process_alive
         if limit is None or not self._may_have_leftovers:
             return True
@@ -138,7 +150,8 @@ class Commands:
         for _ in range(_START_ATTEMPTS):
             table = processes.snapshot()
             ownerless = self._ownerless(table)
-            if not sum(processes.lower_process_limit(pid, share) for pid in ownerless):
+            limited = ownerless if resource.RLIMIT_NPROC in self.rlimits else ()
+            if not sum(processes.lower_process_limit(pid, share) for pid in limited):
                 break
         self._may_have_leftovers = bool(ownerless)
         taken = sum(each.threads for each in table if count_owned or each.pid in ownerless)
@@ -175,6 +188,10 @@ class Commands:
             return
         if keeper.is_reusable and command.may_write and not self._spare:
             self._spare = keeper
+        elif command.run_id and not keeper.is_reusable:
+            self._may_have_leftovers = True
+            self._lingering = {k: run for k, run in self._lingering.items() if k.is_alive}
+            self._lingering[keeper] = command.run_id
         else:
             self._may_have_leftovers |= not keeper.is_reusable
             keeper.dismiss()

@@ -29,11 +29,44 @@ _EXPLANATIONS: dict[int | None, tuple[type[errors.ExecServiceError], str]] = {
     errno.ENAMETOOLONG: (errors.InvalidPath, "has a name longer than 255 bytes"),
     errno.EACCES: (errors.PermissionDenied, "is closed by its mode, or that of a folder above it"),
     errno.EPERM: (errors.PermissionDenied, "may not be changed"),
+    errno.EAGAIN: (errors.PermissionDenied, "is held by a command's lease"),
     errno.EROFS: (errors.ReadOnlyPath, "is read-only"),
     errno.ENOSPC: (errors.NoSpace, "cannot be written: no space is left on the device"),
     errno.EDQUOT: (errors.NoSpace, "cannot be written: no space is left in the quota"),
     errno.EFBIG: (errors.FileTooLarge, "would pass the file size limit"),
 }
+
+
+class View:
+    """How paths lead to files. This one is a sandbox's own, and the bridge has another."""
+
+    top = "/"
+
+    def resolve(self, path: str) -> str:
+        return resolve(path)
+
+    def shows(self, path: str) -> bool:
+        return True
+
+    def exists(self, real: str) -> bool:
+        return os.path.lexists(real)
+
+    def names_in(self, real: str) -> list[str]:
+        return os.listdir(real)
+
+    def input_behind(self, directory: int, name: str) -> str | None:
+        """The read-only input that this link stands for, if it does."""
+        with contextlib.suppress(OSError):
+            target = os.readlink(name, dir_fd=directory)
+            if target.startswith(places.INPUTS + "/") and os.path.realpath(target) == target:
+                return target if os.path.isfile(target) else None
+        return None
+
+    def hand_over(self, new_folder: int) -> None:
+        """Make it the sandbox's, as what the agent makes is already."""
+
+
+OWN = View()
 
 
 def explain(error: OSError, subject: str) -> errors.ExecServiceError:
@@ -53,7 +86,7 @@ def explained(subject: str) -> Iterator[None]:
 def resolve(path: str, *, to_write: bool = False) -> str:
     """The real, link-free path that a tool's `path` means."""
     try:
-        real = os.path.realpath(path if os.path.lexists(path) else _respell(path))
+        real = os.path.realpath(respell(path))
     except RecursionError:
         raise errors.InvalidPath(f"{path} leads through too many links") from None
     if paths.is_within(real, _READ_ONLY_ROOTS):
@@ -68,29 +101,21 @@ def resolve_entry(path: str) -> str:
     """As `resolve` to write, but for the last name itself, even if that is a link."""
     if path in paths.WRITABLE_ROOTS:
         raise errors.InvalidPath(f"{path} itself cannot be deleted, moved or replaced")
-    folder, _, name = (path if os.path.lexists(path) else _respell(path)).rpartition("/")
+    folder, _, name = respell(path).rpartition("/")
     return f"{resolve(folder or path, to_write=True)}/{name}"
 
 
-def input_behind(directory: int, name: str) -> str | None:
-    """The read-only input that this link stands for, if it does."""
-    with contextlib.suppress(OSError):
-        target = os.readlink(name, dir_fd=directory)
-        if target.startswith(places.INPUTS + "/") and os.path.realpath(target) == target:
-            return target if os.path.isfile(target) else None
-    return None
-
-
 @contextlib.contextmanager
-def parent_of(real: str, *, create: bool = False) -> Iterator[tuple[int, str]]:
+def parent_of(real: str, *, create: bool = False, view: View = OWN) -> Iterator[tuple[int, str]]:
     """A descriptor of the folder that holds `real`, and the name in it."""
     *folders, name = real[1:].split("/")
     # Found out first, so that a refused write leaves no new folders.
     if create and any(len(os.fsencode(each)) > paths.MAX_NAME_BYTES for each in (*folders, name)):
         raise OSError(errno.ENAMETOOLONG, "name too long")
-    directory = os.open("/", _STEP)
+    directory = os.open(view.top, _STEP)
     try:
         for folder in folders:
+            is_new = False
             try:
                 inner = os.open(folder, _STEP, dir_fd=directory)
             except FileNotFoundError:
@@ -98,9 +123,12 @@ def parent_of(real: str, *, create: bool = False) -> Iterator[tuple[int, str]]:
                     raise
                 with contextlib.suppress(FileExistsError):
                     os.mkdir(folder, dir_fd=directory)
+                    is_new = True
                 inner = os.open(folder, _STEP, dir_fd=directory)
             os.close(directory)
             directory = inner
+            if is_new:
+                view.hand_over(directory)
         yield directory, name
     finally:
         os.close(directory)
@@ -117,9 +145,22 @@ def open_regular(directory: int, name: str) -> int:
     return fd
 
 
-def open_file(real: str) -> int:
-    with parent_of(real) as (directory, name):
+def open_file(real: str, view: View = OWN) -> int:
+    with parent_of(real, view=view) as (directory, name):
         return open_regular(directory, name)
+
+
+def open_folder(directory: int, name: str) -> int:
+    return os.open(name, os.O_RDONLY | os.O_DIRECTORY | os.O_NOFOLLOW, dir_fd=directory)
+
+
+def chmod_folder(directory: int, name: str, mode: int) -> None:
+    """A plain chmod would follow a link that has taken the folder's place."""
+    fd = os.open(name, _STEP, dir_fd=directory)
+    try:
+        os.chmod(f"/proc/self/fd/{fd}", mode)
+    finally:
+        os.close(fd)
 
 
 def write_part(real: str, offset: int, chunk: bytes, executable: bool) -> None:
@@ -137,18 +178,19 @@ def require_regular(status: os.stat_result) -> None:
         raise OSError(number, os.strerror(number))
 
 
-def _respell(path: str) -> str:
+def respell(path: str, view: View = OWN) -> str:
     """For each name: itself if it exists, else the one it escapes, else its NFC form."""
     spelled = ""
     for name in path[1:].split("/"):
-        if not os.path.lexists(f"{spelled}/{name}"):
-            name = _unescape(spelled, name) or unicodedata.normalize("NFC", name)
+        composed = unicodedata.normalize("NFC", name)
+        if ("%" in name or composed != name) and not view.exists(f"{spelled}/{name}"):
+            name = _unescape(view, spelled, name) or composed
         spelled += "/" + name
     return spelled
 
 
-def _unescape(folder: str, escaped: str) -> str | None:
+def _unescape(view: View, folder: str, escaped: str) -> str | None:
     if "%" in escaped:
         with contextlib.suppress(OSError):
-            return next((n for n in os.listdir(folder) if paths.escape_name(n) == escaped), None)
+            return next((n for n in view.names_in(folder) if paths.escape_name(n) == escaped), None)
     return None

@@ -1,4 +1,4 @@
-"""The watchdog for an environment's disk quota and the host's free-space floor.
+"""The watchdog for an environment's disk quota, its workdir's, and the free-space floor.
 
 Measuring means walking every file, so it is put off while it can be: the environment has not
 grown by more than the whole file system has. Others may free space at the same time, so a busy
@@ -11,6 +11,7 @@ import contextlib
 import os
 import stat
 import time
+from collections.abc import Awaitable, Callable
 
 from gateway_client.contract import paths
 from gateway_client.contract.errors import NoSpace
@@ -25,39 +26,100 @@ _LEAST_FILE_BYTES = 1024
 _GROWTH_ALLOWED_WHEN_FULL = 2**20
 
 
+class Allowance:
+    """A quota, and what is known of its use. The bridge keeps one for each workdir too."""
+
+    def __init__(self, name: str, folder: str) -> None:
+        self._name = name
+        self._folder = folder
+        self.quota = 2**63
+        self.floor = 0
+        self.is_full = False
+        self.used = 0
+        self.walk_seconds = self._measured_at = 0.0
+        self._free_when_measured = 2**63
+
+    @property
+    def is_stale(self) -> bool:
+        return time.monotonic() > self._measured_at + max(2, 30 * self.walk_seconds)
+
+    def free_bytes(self) -> int:
+        status = os.statvfs(self._folder)
+        return status.f_bavail * status.f_frsize
+
+    def may_lack_room(self, coming: int) -> bool:
+        free = self.free_bytes()
+        at_most = self.used + max(self._free_when_measured - free, 0)
+        return self.is_full or at_most + coming >= self.quota or free < self.floor
+
+    def assume(self, used: int) -> None:
+        """It holds until the watchdog's first look."""
+        self.used, self._free_when_measured = used, self.free_bytes()
+
+    async def measure(self, count: Callable[[], Awaitable[int]]) -> None:
+        started, free = time.monotonic(), self.free_bytes()
+        self.used = await count()
+        self._free_when_measured, self._measured_at = free, time.monotonic()
+        self.walk_seconds = self._measured_at - started
+        self.is_full = self.used >= self.quota or free < self.floor
+
+    def require(self, size: int, subject: str) -> None:
+        if self.used + size > self.quota:
+            raise NoSpace(
+                f"no space for {subject}: {self._name} uses {self.used} of its {self.quota} bytes"
+            )
+        if self.free_bytes() - size < self.floor:
+            raise NoSpace(f"no space for {subject}: the host's disk is nearly full")
+
+
+class _Area(Allowance):
+    def __init__(self, name: str, roots: tuple[str, ...]) -> None:
+        super().__init__(name, roots[0])
+        self.roots = roots
+        self.used_when_full = 0
+        self.measuring: Event | None = None
+
+
 class Disk:
     def __init__(self, loop: Loop, commands: Commands) -> None:
         self._loop = loop
         self._commands = commands
-        self.quota = 2**63
-        self.floor = 0
-        self.is_full = False
-        self._used = self._used_when_full = 0
-        self._free_when_measured = 2**63
-        self._measuring: Event | None = None
-        self._walk_seconds = self._measured_at = 0.0
+        self._own = self._workspace = _Area("the environment", _ROOTS)
+        self._areas = [self._own]
         self._is_watching = False
 
-    async def require(self, size: int, path: str) -> None:
-        await self.refresh(size)
-        self.watch()
-        if self._used + size > self.quota:
-            raise NoSpace(
-                f"no space for {path}: the environment uses {self._used} of its {self.quota} bytes"
-            )
-        if _free_bytes() - size < self.floor:
-            raise NoSpace(f"no space for {path}: the host's disk is nearly full")
+    @property
+    def is_full(self) -> bool:
+        return any(area.is_full for area in self._areas)
 
-    async def refresh(self, coming: int = 0) -> None:
+    def configure(self, quota: int, floor: int, workdir: dict[str, int] | None) -> None:
+        if workdir and self._workspace is self._own:
+            self._own = _Area("the environment", _ROOTS[1:])
+            self._workspace = _Area("the workdir", _ROOTS[:1])
+            self._workspace.quota = workdir["quota_bytes"]
+            self._areas = [self._own, self._workspace]
+            # Spares the first command a walk through all that earlier environments have left.
+            if "used_bytes" in workdir:
+                self._workspace.assume(workdir["used_bytes"])
+        self._own.quota, self._own.floor, self._workspace.floor = quota, floor, floor
+
+    async def require(self, size: int, real: str, subject: str) -> None:
+        area = self._workspace if paths.is_within(real, [paths.WORKSPACE]) else self._own
+        if area.may_lack_room(size):
+            await self._measure(area)
+        self.watch()
+        area.require(size, subject)
+
+    async def refresh(self) -> None:
         """Bring `is_full` up to date, as cheaply as can be."""
-        free = _free_bytes()
-        at_most = self._used + max(self._free_when_measured - free, 0)
-        if self.is_full or at_most + coming >= self.quota or free < self.floor:
-            await self._measure()
+        for area in self._areas:
+            if area.may_lack_room(0):
+                await self._measure(area)
 
     async def used(self) -> int:
-        await self._measure()
-        return self._used
+        """Without a workdir's files."""
+        await self._measure(self._own)
+        return self._own.used
 
     def watch(self) -> None:
         """Keep checking until no process is left. An idle sandbox costs nothing."""
@@ -67,52 +129,53 @@ class Disk:
 
     async def _watch(self) -> None:
         while self._is_watching:
-            await self._loop.sleep(max(_TICK_SECONDS, self._walk_seconds))
-            if time.monotonic() > self._measured_at + max(2, 30 * self._walk_seconds):
-                await self._measure()
-            else:
-                await self.refresh()
+            await self._loop.sleep(max(_TICK_SECONDS, *(a.walk_seconds for a in self._areas)))
+            for area in self._areas:
+                if area.is_stale or area.may_lack_room(0):
+                    await self._measure(area)
             self._is_watching = self._commands.any_process_alive
 
-    async def _measure(self) -> None:
+    async def _measure(self, area: _Area) -> None:
         # A walk that is under way may have passed what this caller wants counted.
-        if self._measuring:
-            await self._measuring
-        if self._measuring:
-            await self._measuring
+        if area.measuring:
+            await area.measuring
+        if area.measuring:
+            await area.measuring
             return
-        self._measuring = measured = Event()
-        started, free = time.monotonic(), _free_bytes()
-        self._used = await self._count()
-        self._free_when_measured, self._measured_at = free, time.monotonic()
-        self._walk_seconds = self._measured_at - started
-        was_full, self.is_full = self.is_full, self._used >= self.quota or free < self.floor
-        grew = self._used > self._used_when_full + _GROWTH_ALLOWED_WHEN_FULL
-        if self.is_full and (grew or not was_full):
-            self._used_when_full = self._used
+        area.measuring = measured = Event()
+        was_full = area.is_full
+        await area.measure(lambda: self._count(area))
+        grew = area.used > area.used_when_full + _GROWTH_ALLOWED_WHEN_FULL
+        if area.is_full and (grew or not was_full):
+            area.used_when_full = area.used
             await self._commands.kill_all("disk_full")
-        self._measuring = None
+        area.measuring = None
         measured.set()
 
-    async def _count(self) -> int:
+    async def _count(self, area: _Area) -> int:
         total = 0
-        # Files with several names, and open files with none, are counted once.
-        by_inode: dict[int, int] = {}
-        for root in _ROOTS:
+        counted: set[tuple[int, int]] = set()
+        for root in area.roots:
             with contextlib.suppress(OSError):
                 for entry in walk.walk(root, root, walk.UNLOCK_BRIEFLY):
-                    if entry.status and entry.status.st_nlink > 1 and not entry.descend:
-                        by_inode[entry.status.st_ino] = _footprint(entry.status)
-                    elif entry.status:
-                        total += _footprint(entry.status)
+                    total += footprint(entry.status, counted)
                     await self._loop.breathe()
-        device = os.stat(paths.WORKSPACE).st_dev
-        for pid in processes.pids():
-            for status in _open_files(pid):
-                if not status.st_nlink and status.st_dev == device:
-                    by_inode[status.st_ino] = _footprint(status)
+        # Open files that have no name any more are the environment's, wherever they were.
+        devices = {os.stat(each.roots[0]).st_dev for each in self._areas}
+        for pid in processes.pids() if area is self._own else ():
+            nameless = (s for s in _open_files(pid) if not s.st_nlink and s.st_dev in devices)
+            total += sum(footprint(status, counted) for status in nameless)
             await self._loop.breathe()
-        return total + sum(by_inode.values())
+        return total
+
+
+def footprint(status: os.stat_result | None, counted: set[tuple[int, int]]) -> int:
+    """`counted` has the files that can be met twice: those with several names, or with none."""
+    if status is None or (identity := (status.st_dev, status.st_ino)) in counted:
+        return 0
+    if status.st_nlink != 1 and not stat.S_ISDIR(status.st_mode):
+        counted.add(identity)
+    return max(status.st_blocks * 512, _LEAST_FILE_BYTES)
 
 
 def _open_files(pid: int) -> list[os.stat_result]:
@@ -122,12 +185,3 @@ def _open_files(pid: int) -> list[os.stat_result]:
             with contextlib.suppress(OSError):
                 found.append(os.stat(f"/proc/{pid}/fd/{fd}"))
     return [status for status in found if stat.S_ISREG(status.st_mode)]
-
-
-def _footprint(status: os.stat_result) -> int:
-    return max(status.st_blocks * 512, _LEAST_FILE_BYTES)
-
-
-def _free_bytes() -> int:
-    status = os.statvfs(paths.WORKSPACE)
-    return status.f_bavail * status.f_frsize

@@ -24,6 +24,7 @@ class Execution:
         self._commands = commands
         self._disk = disk
         self._owes_restart_notice = is_successor
+        self._cancelled_runs: set[str] = set()
         self.background = Background(loop, commands)
         self.sessions = Sessions(loop, commands)
         self.variables: dict[str, str] = {}
@@ -39,10 +40,12 @@ class Execution:
         timeout: float,
         max_output: int,
         restart_is_known: bool = False,
+        run_id: str | None = None,
     ) -> Reply:
-        may_write = await self._admit(restart_is_known)
+        may_write = await self._admit(restart_is_known, run_id)
         job = shell_job(command, confine.resolve(cwd), {**self.variables, **variables})
-        running, stdout, stderr = Command(job, may_write), Head(max_output), Head(max_output)
+        running = Command(job, may_write, run_id)
+        stdout, stderr = Head(max_output), Head(max_output)
         outputs = [Output(self._loop, each.add) for each in (stdout, stderr)]
         stdin_fd = memory_file(stdin) if stdin else os.open(os.devnull, os.O_RDONLY)
         try:
@@ -73,12 +76,13 @@ class Execution:
         reader_patience: float,
         wait: float,
         restart_is_known: bool,
+        run_id: str | None = None,
     ) -> Reply:
-        may_write = await self._admit(restart_is_known)
+        may_write = await self._admit(restart_is_known, run_id)
         job = shell_job(command, confine.resolve(cwd), {**self.variables, **variables})
         with self._counted():
             started = await self.background.start(
-                *(Command(job, may_write), stdin, keep_stdin_open),
+                *(Command(job, may_write, run_id), stdin, keep_stdin_open),
                 *(timeout, max_output, reader_patience),
             )
         return await started.read(0, wait)
@@ -93,16 +97,18 @@ class Execution:
         timeout: float,
         max_output: int,
         restart_is_known: bool,
+        run_id: str | None = None,
     ) -> Reply:
         if cwd:
             with confine.explained(f"cwd {cwd}"):
                 cwd = confine.resolve(cwd)
                 os.stat(f"{cwd}/.")
         call = Call(source.decode(), cwd, variables, self.variables, timeout, max_output)
+        call.run_id = run_id
         session = self.sessions.get(kind, name)
         try:
             await session.take_turn(call)
-            call.may_write = await self._admit(restart_is_known)
+            call.may_write = await self._admit(restart_is_known, run_id)
             with self._counted():
                 result, data = await session.run(call)
         finally:
@@ -110,11 +116,17 @@ class Execution:
         is_full = await self._is_disk_full(call.may_write, result["exit_code"])
         return {**result, "disk_full": is_full}, data
 
+    async def cancel_runs(self, _: bytes, run_ids: list[str]) -> Reply:
+        self._cancelled_runs.update(run_ids)
+        await self._commands.cancel_runs(self._cancelled_runs)
+        await self.sessions.cancel_runs(self._cancelled_runs)
+        return {}, b""
+
     def require_running(self) -> None:
         if self.is_halted:
             raise errors.EnvironmentNotRunning("the environment is stopping")
 
-    async def _admit(self, restart_is_known: bool) -> bool:
+    async def _admit(self, restart_is_known: bool, run_id: str | None) -> bool:
         """Return whether the command may write."""
         # A command may rely on a background process, so the caller hears of a restart first.
         must_tell = self._owes_restart_notice and not restart_is_known
@@ -126,6 +138,8 @@ class Execution:
             )
         await self._disk.refresh()
         self.require_running()
+        if run_id in self._cancelled_runs:
+            raise errors.RunEnded("the run ended while this waited; it was not run")
         self._disk.watch()
         return not self._disk.is_full
 

@@ -23,6 +23,7 @@ from runtime.agent.records import Reply
 MAX_LISTING_CHARACTERS = 300_000
 _MAX_PAGED_FILE_BYTES = 2**30
 _BLOCK_BYTES = 2**18
+_LATEST_TIME = 2**33
 DRAFT_PREFIX = ".exec-draft-"
 
 
@@ -61,7 +62,7 @@ class Files:
     async def write(self, content: bytes, path: str) -> Reply:
         with confine.explained(path):
             real = confine.resolve(path, to_write=True)
-            await self._disk.require(len(content), path)
+            await self._disk.require(len(content), real, path)
             _replace(real, content)
         return {}, b""
 
@@ -71,7 +72,7 @@ class Files:
         old, new = strings[:old_size], strings[old_size:]
         with confine.explained(path):
             real = confine.resolve(path, to_write=True)
-            await self._disk.require(len(new), path)
+            await self._disk.require(len(new), real, path)
             content = _read_whole(real, max_bytes, path)
             if old not in content:
                 # Models write \n whatever the file has.
@@ -90,23 +91,11 @@ class Files:
         return {"occurrences": count, "diff": replacement_diff(path, content, old, new)}, b""
 
     async def list_dir(self, _: bytes, path: str, limit: int) -> Reply:
-        with confine.explained(path), confine.parent_of(confine.resolve(path)) as (parent, name):
-            if not stat.S_ISDIR(os.lstat(name, dir_fd=parent).st_mode):
-                raise WrongFileType(f"{path} is not a folder")
-            folder = os.open(name, os.O_RDONLY | os.O_DIRECTORY | os.O_NOFOLLOW, dir_fd=parent)
-            try:
-                with os.scandir(folder) as found:
-                    names = heapq.nsmallest(limit + 1, (each.name for each in found))
-                fitting = names[: min(limit, MAX_LISTING_CHARACTERS // (len(path) + 100))]
-                entries = [_describe(folder, each, path) for each in fitting]
-            finally:
-                os.close(folder)
-        present = [entry for entry in entries if entry]
-        return {"entries": present, "truncated": len(names) > len(fitting)}, b""
+        return list_folder(confine.OWN, path, limit), b""
 
     async def write_input(self, chunk: bytes, path: str, offset: int, executable: bool) -> Reply:
         with confine.explained(path):
-            await self._disk.require(len(chunk), path)
+            await self._disk.require(len(chunk), path, path)
             confine.write_part(path, offset, chunk, executable)
         return {}, b""
 
@@ -122,6 +111,28 @@ class Files:
             total += newlines
             await self._loop.breathe()
         return total + (block[-1:] not in (b"", b"\n")), start
+
+
+def list_folder(view: confine.View, path: str, limit: int, after: str = "") -> dict[str, object]:
+    with confine.explained(path), confine.parent_of(view.resolve(path), view=view) as place:
+        if not stat.S_ISDIR(os.lstat(place[1], dir_fd=place[0]).st_mode):
+            raise WrongFileType(f"{path} is not a folder")
+        folder = confine.open_folder(*place)
+        try:
+            with os.scandir(folder) as found:
+                pairs = ((paths.escape_name(each.name), each.name) for each in found)
+                wanted = (p for p in pairs if p[0] > after and view.shows(f"{path}/{p[0]}"))
+                names = [name for _, name in heapq.nsmallest(limit + 1, wanted)]
+            fitting = names[: min(limit, MAX_LISTING_CHARACTERS // (len(path) + 100))]
+            entries = [_describe(view, folder, each, path) for each in fitting]
+        finally:
+            os.close(folder)
+    return {"entries": list(filter(None, entries)), "truncated": len(names) > len(fitting)}
+
+
+def modified_at(status: os.stat_result) -> float:
+    """A command can set any time, even one that no calendar has."""
+    return min(max(status.st_mtime, 0), _LATEST_TIME)
 
 
 def _with_crlf(text: bytes) -> bytes:
@@ -188,15 +199,18 @@ def _replace(real: str, content: bytes) -> None:
             raise
 
 
-def _describe(folder: int, name: str, folder_path: str) -> dict[str, object] | None:
+def _describe(
+    view: confine.View, folder: int, name: str, folder_path: str
+) -> dict[str, object] | None:
     try:
         status = os.lstat(name, dir_fd=folder)
     except FileNotFoundError:
         return None
-    if stat.S_ISLNK(status.st_mode) and (target := confine.input_behind(folder, name)):
+    if stat.S_ISLNK(status.st_mode) and (target := view.input_behind(folder, name)):
         status = os.stat(target)
     kinds = {stat.S_IFREG: "file", stat.S_IFDIR: "directory", stat.S_IFLNK: "symlink"}
     kind = kinds.get(stat.S_IFMT(status.st_mode), "other")
     shown = paths.escape_name(name)
     size = status.st_size if kind == "file" else 0
-    return {"name": shown, "path": f"{folder_path}/{shown}", "type": kind, "size": size}
+    entry = {"name": shown, "path": f"{folder_path}/{shown}", "type": kind, "size": size}
+    return {**entry, "modified_at": modified_at(status)}

@@ -3,7 +3,7 @@
 It leads a session and adopts orphans, so all that the command starts stays below it and can be
 killed without touching another command. One whose command left nothing behind serves the next,
 which spares that command a fork of the agent. Otherwise it exits, and the agent inherits the
-background processes.
+background processes; but for a child run it stays, so that they can be killed with that run.
 
 User code can kill or stop a keeper. The command then goes on, and the agent reaps its shell.
 """
@@ -44,10 +44,11 @@ class Job:
         # With a callback, the keeper also reports the start, and `pid` is set by then.
         self.on_start: Callable[[], None] | None = None
         self.pid = 0
+        self.keeps_leftovers = False
 
     def encode(self) -> bytes:
         fields = (self.program, self.arguments, self.cwd, self.variables, bool(self.on_start))
-        return json.dumps(fields).encode()
+        return json.dumps((self.keeps_leftovers, fields)).encode()
 
     def note_start(self, pid: int) -> None:
         self.pid = pid
@@ -72,7 +73,7 @@ class Keeper:
             self.pid = children.fork(lambda: _serve(far_end, rlimits), far_end.fileno())
         self._socket.setblocking(False)
         self.is_reusable = True
-        self._is_alive = True
+        self.is_alive = True
         self._is_frozen = False
         self._job: Job | None = None
         self._report = (_ENDED_WITH_CHILDREN, _KILLED)
@@ -122,7 +123,7 @@ class Keeper:
         self._signal(signal.SIGKILL)
 
     def _signal(self, number: int) -> None:
-        if self._is_alive:
+        if self.is_alive:
             processes.send(self.pid, number)
 
     def _read_report(self) -> None:
@@ -151,7 +152,7 @@ class Keeper:
             if not self._is_frozen:
                 self.dismiss()
             return
-        self._is_alive = self.is_reusable = False
+        self.is_alive = self.is_reusable = False
         self._read_report()
         self._loop.unwatch(self._socket.fileno())
         self._socket.close()
@@ -195,15 +196,26 @@ def _serve(agent: socket.socket, rlimits: dict[int, int]) -> None:
     linux.die_first_for_memory()
     os.set_inheritable(agent.fileno(), False)
     while fds := socket.recv_fds(agent, 1, 4)[1]:
-        kind, number = _run_job(agent, *fds)
+        with open(fds[0], "rb", buffering=0) as file:
+            keeps_leftovers, job = json.loads(file.read())
+        kind, number = _run_job(agent, fds[1:], *job)
         agent.send(_REPORT.pack(kind, number))
         if kind == _ENDED_WITH_CHILDREN:
+            with contextlib.suppress(ChildProcessError):
+                while keeps_leftovers:
+                    os.wait()
             return
 
 
-def _run_job(agent: socket.socket, job_fd: int, *streams: int) -> tuple[int, int]:
-    with open(job_fd, "rb", buffering=0) as file:
-        program, arguments, cwd, variables, reports_start = json.loads(file.read())
+def _run_job(
+    agent: socket.socket,
+    streams: list[int],
+    program: str,
+    arguments: list[str],
+    cwd: str,
+    variables: dict[str, str],
+    reports_start: bool,
+) -> tuple[int, int]:
     failure = _BAD_CWD
     try:
         os.chdir(cwd)

@@ -53,6 +53,7 @@ class Agent:
             "wait": execution.background.wait,
             "cancel": execution.background.cancel,
             "await_quiet": execution.background.await_quiet,
+            "cancel_runs": execution.cancel_runs,
             "run_in_session": execution.run_in_session,
             "close_session": execution.sessions.close,
             "read_lines": files.read_lines,
@@ -72,6 +73,7 @@ class Agent:
             "write_input": files.write_input,
             "finish_input": streams.finish_input,
             "link_input": streams.link_input,
+            "remove_input": streams.remove_input,
             "scan": outputs.scan,
             "read_chunk": outputs.read_chunk,
             "look_at": outputs.look_at,
@@ -94,12 +96,17 @@ class Agent:
         disk_bytes: int,
         floor_bytes: int,
         processes: int | None,
+        workdir: dict[str, int] | None = None,
+        has_process_cgroup: bool = False,
     ) -> Reply:
         execution = self._execution
         execution.variables = {**self._own_variables, **variables}
-        self._disk.quota, self._disk.floor = disk_bytes, floor_bytes
-        self._commands.rlimits = {resource.RLIMIT_FSIZE: disk_bytes, resource.RLIMIT_CORE: 0}
-        if processes:
+        self._disk.configure(disk_bytes, floor_bytes, workdir)
+        largest_file = max(disk_bytes, workdir["quota_bytes"] if workdir else 0)
+        self._commands.rlimits = {resource.RLIMIT_FSIZE: largest_file, resource.RLIMIT_CORE: 0}
+        self._commands.process_limit = processes
+        # The kernel counts this by user, and all the sandboxes on a workdir are one user.
+        if processes and not (workdir and has_process_cgroup):
             self._commands.rlimits[resource.RLIMIT_NPROC] = processes
         if not execution.is_halted and not execution.started_count:
             self._commands.prepare()

@@ -4,8 +4,10 @@ from __future__ import annotations
 
 import contextlib
 import errno
+import itertools
 import os
 import stat
+from collections.abc import Iterator
 
 from gateway_client.contract import paths
 from gateway_client.contract.errors import FileExists, InvalidPath, WrongFileType
@@ -26,8 +28,8 @@ class Reshaping:
     async def delete(self, _: bytes, path: str, recursive: bool) -> Reply:
         with confine.explained(path):
             real = confine.resolve_entry(path)
-            if not recursive and stat.S_ISDIR(os.lstat(real).st_mode) and os.listdir(real):
-                raise WrongFileType(f"{path} is a folder that is not empty; pass recursive")
+            if not recursive:
+                require_no_content(real, path)
             return {"deleted_count": await self._remove(real)}, b""
 
     async def move(self, _: bytes, source: str, destination: str, overwrite: bool) -> Reply:
@@ -69,7 +71,7 @@ class Reshaping:
         if len(entry.path) > paths.MAX_PATH_BYTES:
             raise InvalidPath("source: holds a path that is too long to be copied")
         status = entry.status
-        await self._disk.require(status.st_size, "the copy")
+        await self._disk.require(status.st_size, entry.path, "the copy")
         with confine.parent_of(entry.path) as (directory, name):
             if stat.S_ISDIR(status.st_mode):
                 os.mkdir(name, stat.S_IMODE(status.st_mode) | 0o700, dir_fd=directory)
@@ -89,16 +91,27 @@ class Reshaping:
 
     async def _remove(self, real: str) -> int:
         count = 0
-        for entry in walk.walk(real, real, on_leaving=_remove_folder):
-            if entry.status is None:
-                raise PermissionError(errno.EACCES, "unreadable")
-            if not entry.descend:
-                os.unlink(entry.name, dir_fd=entry.directory)
-            elif entry.status.st_mode & 0o700 != 0o700:
-                os.chmod(entry.name, 0o700, dir_fd=entry.directory)
+        for _ in removing(real):
             count += 1
             await self._loop.breathe()
         return count
+
+
+def require_no_content(real: str, path: str, view: confine.View = confine.OWN) -> None:
+    if len(list(itertools.islice(walk.walk(real, real, view=view), 2))) > 1:
+        raise WrongFileType(f"{path} is a folder that is not empty; pass recursive")
+
+
+def removing(real: str, view: confine.View = confine.OWN) -> Iterator[None]:
+    """It yields once for each file, link and folder."""
+    for entry in walk.walk(real, real, on_leaving=_remove_folder, view=view):
+        if entry.status is None:
+            raise PermissionError(errno.EACCES, "unreadable")
+        if not entry.descend:
+            os.unlink(entry.name, dir_fd=entry.directory)
+        elif entry.status.st_mode & 0o700 != 0o700:
+            confine.chmod_folder(entry.directory, entry.name, 0o700)
+        yield
 
 
 def _remove_folder(directory: int, name: str) -> None:

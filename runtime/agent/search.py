@@ -32,14 +32,7 @@ class Searches:
         self._children = children
 
     async def glob(self, _: bytes, path: str, pattern: str, limit: int, timeout: float) -> Reply:
-        if pattern.startswith("/") and not pattern.startswith(path + "/"):
-            raise errors.InvalidRequest(f"pattern: must be relative to {path}, or begin with it")
-        wanted = Glob(pattern.removeprefix(path + "/"))
-
-        def search(unreadable: list[str]) -> Iterator[object]:
-            return (paths.escape_path(entry.path) for entry in _find(path, wanted, unreadable))
-
-        return await self._in_child(search, path, limit, timeout)
+        return await self._in_child(by_name(confine.OWN, path, pattern), path, limit, timeout)
 
     async def grep(
         self,
@@ -51,20 +44,7 @@ class Searches:
         limit: int,
         timeout: float,
     ) -> Reply:
-        glob = (glob or "*").removeprefix(path + "/")
-        wanted = Glob(glob if "/" in glob else f"**/{glob}")
-
-        def search(unreadable: list[str]) -> Iterator[object]:
-            try:
-                compiled = re.compile(pattern if regex else re.escape(pattern))
-            except (re.error, OverflowError, RecursionError) as error:
-                raise errors.InvalidRequest(f"pattern: not a regular expression: {error}") from None
-            for entry in _find(path, wanted, unreadable):
-                try:
-                    yield from _grep_file(entry, compiled)
-                except OSError:
-                    unreadable.append(entry.path)
-
+        search = by_content(confine.OWN, path, pattern, glob, regex)
         return await self._in_child(search, path, limit, timeout)
 
     async def _in_child(self, search: Search, path: str, limit: int, timeout: float) -> Reply:
@@ -75,7 +55,7 @@ class Searches:
             linux.set_name("exec-search")
             linux.die_first_for_memory()
             with open(output.write_end, "w") as pipe:
-                json.dump(_answer(search, path, limit), pipe)
+                json.dump(as_answer(lambda: matches_of(search, path, limit)), pipe)
 
         try:
             pid = self._children.fork(child, output.write_end)
@@ -88,40 +68,88 @@ class Searches:
         await ended
         self._loop.cancel(timer)
         output.finish()
+        return read_answer(bytes(found.kept), aborted(timeout)), b""
+
+
+def by_name(view: confine.View, path: str, pattern: str) -> Search:
+    if pattern.startswith("/") and not pattern.startswith(path + "/"):
+        raise errors.InvalidRequest(f"pattern: must be relative to {path}, or begin with it")
+    wanted = Glob(pattern.removeprefix(path + "/"))
+
+    def search(unreadable: list[str]) -> Iterator[object]:
+        return (paths.escape_path(entry.path) for entry in _find(view, path, wanted, unreadable))
+
+    return search
+
+
+def by_content(
+    view: confine.View, path: str, pattern: str, glob: str | None, regex: bool
+) -> Search:
+    glob = (glob or "*").removeprefix(path + "/")
+    wanted = Glob(glob if "/" in glob else f"**/{glob}")
+
+    def search(unreadable: list[str]) -> Iterator[object]:
         try:
-            answer = json.loads(found.kept)
-        except ValueError:
-            raise errors.SearchAborted(
-                f"the search was killed or passed its limit of {timeout:g} s;"
-                " simplify pattern or narrow path"
-            ) from None
-        if "error" in answer:
-            raise errors.ERRORS_BY_CODE[answer["code"]](answer["error"])
-        return answer, b""
+            compiled = re.compile(pattern if regex else re.escape(pattern))
+        except (re.error, OverflowError, RecursionError) as error:
+            raise errors.InvalidRequest(f"pattern: not a regular expression: {error}") from None
+        for entry in _find(view, path, wanted, unreadable):
+            try:
+                yield from _grep_file(view, entry, compiled)
+            except OSError:
+                unreadable.append(entry.path)
+
+    return search
 
 
-def _answer(search: Search, path: str, limit: int) -> dict[str, object]:
+def matches_of(search: Search, path: str, limit: int) -> dict[str, object]:
     matches: list[object] = []
     unreadable: list[str] = []
     room, truncated = MAX_LISTING_CHARACTERS, False
-    try:
-        with confine.explained(path):
-            for match in search(unreadable):
-                room -= len(str(match))
-                if truncated := len(matches) == limit or room < 0:
-                    break
-                matches.append(match)
-    except errors.ExecServiceError as error:
-        return {"code": error.code, "error": error.message}
+    with confine.explained(path):
+        for match in search(unreadable):
+            room -= len(str(match))
+            if truncated := len(matches) == limit or room < 0:
+                break
+            matches.append(match)
     shown = [paths.escape_path(each) for each in unreadable[:_MAX_UNREADABLE]]
     return {"matches": matches, "truncated": truncated, "unreadable": shown}
 
 
-def _find(path: str, wanted: Glob, unreadable: list[str]) -> Iterator[walk.Entry]:
+def as_answer(work: Callable[[], dict[str, object]]) -> dict[str, object]:
+    """What a child prints for `read_answer`."""
+    try:
+        return work()
+    except errors.ExecServiceError as error:
+        return {"code": error.code, "error": error.message}
+
+
+def read_answer(printed: bytes, if_cut_short: errors.ExecServiceError) -> dict[str, object]:
+    try:
+        answer = json.loads(printed)
+    except ValueError:
+        raise if_cut_short from None
+    if "error" in answer:
+        raise errors.ERRORS_BY_CODE[answer["code"]](answer["error"])
+    return dict(answer)
+
+
+def aborted(timeout: float) -> errors.SearchAborted:
+    return errors.SearchAborted(
+        f"the search was killed or passed its limit of {timeout:g} s;"
+        " simplify pattern or narrow path"
+    )
+
+
+def _find(
+    view: confine.View, path: str, wanted: Glob, unreadable: list[str]
+) -> Iterator[walk.Entry]:
     """Everything but folders that matches. `path` itself may be a file."""
-    for entry in walk.walk(confine.resolve(path), path):
+    for entry in walk.walk(view.resolve(path), path, view=view):
         names = paths.escape_path(entry.path[len(path) :]).split("/")[1:]
-        if entry.status is None:
+        if not view.shows(entry.path):
+            entry.descend = False
+        elif entry.status is None:
             unreadable.append(entry.path)
         elif entry.descend:
             entry.descend = wanted.may_match_below(names)
@@ -129,11 +157,11 @@ def _find(path: str, wanted: Glob, unreadable: list[str]) -> Iterator[walk.Entry
             yield entry
 
 
-def _grep_file(entry: walk.Entry, pattern: re.Pattern[str]) -> Iterator[object]:
+def _grep_file(view: confine.View, entry: walk.Entry, pattern: re.Pattern[str]) -> Iterator[object]:
     assert entry.status
     if stat.S_ISREG(entry.status.st_mode):
         fd = confine.open_regular(entry.directory, entry.name)
-    elif target := confine.input_behind(entry.directory, entry.name):
+    elif target := view.input_behind(entry.directory, entry.name):
         fd = confine.open_file(target)
     else:
         return

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import time
 from collections import deque
+from collections.abc import Collection
 
 from gateway_client.contract import errors
 from runtime.agent import processes
@@ -34,6 +35,8 @@ class Call:
         self.environment = environment
         self.deadline = time.monotonic() + timeout
         self.may_write = True
+        self.run_id: str | None = None
+        self.has_begun = False
         self.stdout, self.stderr = Head(max_output), Head(max_output)
         self.older_processes: set[int] = set()
 
@@ -69,6 +72,7 @@ class Session:
     async def run(self, call: Call) -> Reply:
         if self.is_closed:
             raise errors.SessionBusy("the session was closed while this waited; it was not run")
+        call.has_begun = True
         earlier, oom_kills = self.resident, self._commands.oom_kills.read()
         is_fresh = not (earlier and earlier.is_alive)
         kept_before = self._kept()
@@ -108,6 +112,12 @@ class Session:
         self.is_closed = True
         if self.resident:
             await self._end(self.resident, "cancelled")
+
+    async def cancel_runs(self, run_ids: Collection[str]) -> None:
+        """Runs share a session, so it is ended only if it is at work for one of these."""
+        call = self._queue[0] if self._queue else None
+        if call and call.has_begun and call.run_id in run_ids and self.resident:
+            await self._end(self.resident, "cancelled", call)
 
     async def _begin(self, call: Call) -> None:
         raise NotImplementedError
@@ -151,6 +161,10 @@ class Sessions:
             make = PythonSession if kind == "python" else ShellSession
             self._open[kind, name] = make(self._loop, self._commands)
         return self._open[kind, name]
+
+    async def cancel_runs(self, run_ids: Collection[str]) -> None:
+        for session in list(self._open.values()):
+            await session.cancel_runs(run_ids)
 
     async def close(self, _: bytes, kind: str, name: str) -> Reply:
         session = self._open.pop((kind, name), None)

@@ -6,7 +6,7 @@ import contextlib
 import os
 import stat
 
-from gateway_client.contract.errors import ChecksumMismatch, FileExists
+from gateway_client.contract.errors import ChecksumMismatch, ExecServiceError, FileExists
 from runtime.agent import confine, places
 from runtime.agent.disk import Disk
 from runtime.agent.files import draft_beside_root, mode_to_keep, size_within
@@ -32,7 +32,7 @@ class Streams:
             if offset == 0:
                 with contextlib.suppress(FileNotFoundError), confine.parent_of(real) as place:
                     mode_to_keep(*place)
-            await self._disk.require(len(chunk) if offset else size, path)
+            await self._disk.require(len(chunk) if offset else size, real, path)
             draft = draft_beside_root(real, upload)
             self._loop.cancel(self._drafts.get(upload, ("", None))[1])
             timer = self._loop.call_later(_ABANDONED_SECONDS, lambda: self._drop(upload))
@@ -84,6 +84,15 @@ class Streams:
                 await self._require_replaceable(path, replaceable)
                 os.unlink(name, dir_fd=directory)
             os.symlink(target, name, dir_fd=directory)
+        return {}, b""
+
+    async def remove_input(self, _: bytes, path: str, replaceable: list[str]) -> Reply:
+        """Whatever else is there by now stays."""
+        with contextlib.suppress(OSError, ExecServiceError):
+            real = confine.resolve_entry(path)
+            if not (os.path.islink(real) and os.readlink(real) == places.INPUTS + path):
+                await self._require_replaceable(real, replaceable)
+            os.unlink(real)
         return {}, b""
 
     async def drop_upload(self, _: bytes, upload: str) -> Reply:

@@ -6,7 +6,7 @@ import contextlib
 import os
 import sys
 
-from runtime.agent import confine, helper, link
+from runtime.agent import confine, helper, link, reshaping
 from runtime.agent.loop import Loop
 from runtime.agent.outputs import Outputs
 from runtime.agent.records import Reply
@@ -51,7 +51,8 @@ async def _settle_input(_: bytes, draft: str, target: str | None) -> Reply:
     # The draft is gone if this is asked again, after a broken stream.
     with confine.explained(target or draft), contextlib.suppress(FileNotFoundError):
         if target is None:
-            os.unlink(draft)
+            for _removed in reshaping.removing(draft):
+                pass
         else:
             with confine.parent_of(target, create=True) as (directory, name):
                 os.rename(draft, name, dst_dir_fd=directory)

@@ -13,7 +13,6 @@ from runtime.agent import confine
 # What to do about a folder whose mode shuts out its owner.
 REPORT, UNLOCK_BRIEFLY, UNLOCK = range(3)
 
-_OPEN_FOLDER = os.O_RDONLY | os.O_DIRECTORY | os.O_NOFOLLOW
 # Deeper folders are closed on the way down and found again through "..", to spare descriptors.
 _MAX_OPEN_FOLDERS = 64
 
@@ -40,9 +39,9 @@ class _Folder:
         self.relock = False
         mode = stat.S_IMODE(entry.status.st_mode)
         if locked != REPORT and mode & 0o500 != 0o500:
-            os.chmod(entry.name, mode | 0o500, dir_fd=entry.directory)
+            confine.chmod_folder(entry.directory, entry.name, mode | 0o500)
             self.relock = locked == UNLOCK_BRIEFLY
-        self.fd = os.open(entry.name, _OPEN_FOLDER, dir_fd=entry.directory)
+        self.fd = confine.open_folder(entry.directory, entry.name)
         try:
             self.names = iter(sorted(os.listdir(self.fd)))
         except OSError:
@@ -68,7 +67,7 @@ class _Folder:
 
     def reopen_from(self, child: _Folder) -> bool:
         with contextlib.suppress(OSError):
-            self.fd = os.open("..", _OPEN_FOLDER, dir_fd=child.fd)
+            self.fd = confine.open_folder(child.fd, "..")
             if os.path.samestat(os.fstat(self.fd), self.status):
                 return True
         self.close()
@@ -86,13 +85,14 @@ def walk(
     shown_as: str,
     locked: int = REPORT,
     on_leaving: Callable[[int, str], None] | None = None,
+    view: confine.View = confine.OWN,
 ) -> Iterator[Entry]:
     """Yield `real` and all below it, with paths under `shown_as`. Raises if `real` is not there.
 
     `on_leaving` gets each folder, by its parent's descriptor and its name, after its content.
     """
     stack: list[_Folder] = []
-    with confine.parent_of(real) as (directory, name):
+    with confine.parent_of(real, view=view) as (directory, name):
         entry: Entry | None = Entry(directory, name, shown_as, os.lstat(name, dir_fd=directory))
         try:
             while entry or stack:

@@ -37,6 +37,7 @@ class KubernetesBackend:
     backend_type = "kubernetes"
     backend_id = "kubernetes"
     is_remote = True
+    has_process_cgroup = False
 
     def __init__(
         self, settings: KubernetesSettings, classes: Mapping[str, PodOptions], instance_id: str

@@ -9,7 +9,7 @@ from typing import Any
 from gateway_client.contract import paths
 from runtime import layout
 from runtime.agent import places
-from runtime.backend import SandboxSpec
+from runtime.backend import SandboxSpec, WorkdirMount
 from runtime.bundle import AGENT_COMMAND, AGENT_VARIABLES
 from runtime.kubernetes.settings import OWN_PREFIX, KubernetesSettings, PodOptions
 
@@ -61,6 +61,7 @@ def pod_spec(
     spec: SandboxSpec, options: PodOptions, settings: KubernetesSettings, instance_id: str
 ) -> dict[str, Any]:
     uid = layout.uid_of(spec.sandbox_id, settings.first_sandbox_uid, settings.sandbox_uid_count)
+    uid = spec.workdir.uid if spec.workdir else uid
     accounts = layout.account_files(uid)
     own = {f"{OWN_PREFIX}{name}": text for name, text in accounts.items()}
     chosen = {
@@ -114,7 +115,7 @@ def pod_spec(
                 common | _sandbox(spec, options, list(accounts)),
                 common | _helper(spec, options, settings),
             ],
-            "volumes": _volumes(list(accounts)),
+            "volumes": _volumes(list(accounts), spec.workdir),
         },
     }
 
@@ -139,7 +140,7 @@ def _sandbox(spec: SandboxSpec, options: PodOptions, accounts: list[str]) -> dic
         # User code can write this file of the node's, so it lies where the watchdog counts it.
         "terminationMessagePath": f"{places.STATE}/termination-log",
         "volumeMounts": [
-            *(_mount(path, name) for path, name in layout.WRITABLE.items()),
+            *(_writable(path, spec.workdir) for path in layout.WRITABLE),
             *(
                 {"name": name, "mountPath": path, "readOnly": True}
                 for path, name in layout.READ_ONLY.items()
@@ -188,7 +189,14 @@ def _mount(path: str, name: str) -> dict[str, str]:
     )
 
 
-def _volumes(accounts: list[str]) -> list[dict[str, Any]]:
+def _writable(path: str, workdir: WorkdirMount | None) -> dict[str, Any]:
+    if workdir and path == paths.WORKSPACE:
+        return {"name": "workdirs", "mountPath": path, "subPath": workdir.sub_path}
+    closed = {"readOnly": True} if workdir and path == paths.GLOBAL else {}
+    return {**_mount(path, layout.WRITABLE[path]), **closed}
+
+
+def _volumes(accounts: list[str], workdir: WorkdirMount | None) -> list[dict[str, Any]]:
     """What user code can write has no sizeLimit: passing one, which fallocate does faster than any
     watchdog can act, evicts the Pod with its outputs."""
     # In memory, a socket also works between the containers of a virtual machine.
@@ -201,7 +209,9 @@ def _volumes(accounts: list[str]) -> list[dict[str, Any]]:
         {"path": name, "fieldRef": {"fieldPath": f"metadata.annotations['{OWN_PREFIX}{name}']"}}
         for name in accounts
     ]
+    claims = [{"claimName": workdir.claim}] if workdir else []
     return [
+        *({"name": "workdirs", "persistentVolumeClaim": claim} for claim in claims),
         *({"name": name, "emptyDir": kind} for name, kind in kinds.items()),
         {"name": "accounts", "downwardAPI": {"items": files}},
     ]

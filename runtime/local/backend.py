@@ -7,14 +7,13 @@ import shutil
 import socket
 from collections.abc import Callable, Iterator
 from functools import partial
-from pathlib import Path
 
 import trio
 
 from gateway_client.contract.errors import BackendUnavailable, CapacityExhausted, InvalidPath
 from runtime import layout
 from runtime.agent import places
-from runtime.backend import ReadOnlyWriter, SandboxGone, SandboxSpec, WorkspaceLost
+from runtime.backend import ReadOnlyWriter, SandboxGone, SandboxSpec, WorkdirMount, WorkspaceLost
 from runtime.bundle import agent_version
 from runtime.egress.policy import Egress
 from runtime.egress.proxy import Proxy
@@ -23,6 +22,7 @@ from runtime.local import agent_socket, init
 from runtime.local.engine import Engine
 from runtime.local.folder import SandboxFolder
 from runtime.local.settings import LocalSettings
+from runtime.local.trees import delete_tree
 
 
 class LocalBackend:
@@ -36,6 +36,7 @@ class LocalBackend:
         self._engine = engine
         self._proxy_listeners: dict[str, socket.socket] = {}
         self.faults = FaultLog(self.backend_type)
+        self.has_process_cgroup = settings.runtime == "podman" and os.geteuid() == 0
 
     @property
     def floor_bytes(self) -> int:
@@ -54,14 +55,14 @@ class LocalBackend:
     @counting_faults
     async def start(self, spec: SandboxSpec) -> str:
         self._require_room()
-        folder = self._folder(spec.sandbox_id)
+        folder = self._folder(spec.sandbox_id, spec.workdir)
         with _as_backend_fault("make the sandbox's folder under local.runtime_root"):
             await trio.to_thread.run_sync(folder.create)
         return await self._launch(spec, folder)
 
     @counting_faults
     async def reopen(self, spec: SandboxSpec) -> str:
-        folder = self._folder(spec.sandbox_id)
+        folder = self._folder(spec.sandbox_id, spec.workdir)
         await self.kill(spec.sandbox_id)
         if not folder.has_workspace:
             raise WorkspaceLost("its folder was deleted")
@@ -130,7 +131,7 @@ class LocalBackend:
         await self.kill(sandbox_id)
         await self._engine.discard(sandbox_id)
         with _as_backend_fault("delete the sandbox's folder"):
-            await _delete_tree(self._folder(sandbox_id).path)
+            await delete_tree(self._folder(sandbox_id).path)
 
     @counting_faults
     async def list_sandboxes(self) -> set[str]:
@@ -144,9 +145,10 @@ class LocalBackend:
             init.record(folder.init_record, launched.init_pid)
         return launched.resource_ref
 
-    def _folder(self, sandbox_id: str) -> SandboxFolder:
-        uid = layout.uid_of(sandbox_id, self._settings.first_sandbox_uid)
-        return SandboxFolder(self._root / sandbox_id, uid if os.geteuid() == 0 else None)
+    def _folder(self, sandbox_id: str, workdir: WorkdirMount | None = None) -> SandboxFolder:
+        own_uid = layout.uid_of(sandbox_id, self._settings.first_sandbox_uid)
+        uid = (workdir.uid if workdir else own_uid) if os.geteuid() == 0 else None
+        return SandboxFolder(self._root / sandbox_id, uid, workdir.folder if workdir else None)
 
     def _require_room(self) -> int:
         with _as_backend_fault("use local.runtime_root"):
@@ -174,13 +176,3 @@ def _placing_read_only() -> Iterator[None]:
             if error.errno == errno.ENAMETOOLONG:
                 raise InvalidPath("mount_path: too long for a read-only input") from None
             raise
-
-
-async def _delete_tree(path: Path) -> None:
-    """shutil.rmtree fails on very deep trees, and on folders whose mode shuts out their owner."""
-    remove = ["rm", "-rf", "--one-file-system", "--", str(path)]
-    for command in (remove, ["chmod", "-R", "u+rwX", "--", str(path)], remove):
-        ended = await trio.run_process(command, check=False, capture_stderr=True)
-        if not os.path.lexists(path):  # noqa: ASYNC240
-            return
-    raise OSError(ended.stderr.decode(errors="replace")[:200])

@@ -5,6 +5,7 @@ nothing below the writable ones.
 """
 
 import os
+import shutil
 from dataclasses import dataclass
 from pathlib import Path, PurePosixPath
 
@@ -30,6 +31,8 @@ class SandboxFolder:
     path: Path
     host_uid: int | None
     """The sandbox's own user on the host. None where the daemon is not root."""
+    workdir: Path | None = None
+    """It lies elsewhere, so deleting this folder never touches it."""
 
     @property
     def inner_uid(self) -> int:
@@ -45,11 +48,11 @@ class SandboxFolder:
 
     @property
     def has_workspace(self) -> bool:
-        return all((self.path / WRITABLE[root]).is_dir() for root in paths.OUTPUT_ROOTS)
+        return all(self._writable(root).source.is_dir() for root in paths.OUTPUT_ROOTS)
 
     def mounts(self) -> list[Mount]:
         return [
-            *(Mount(self.path / name, target, False) for target, name in WRITABLE.items()),
+            *map(self._writable, WRITABLE),
             *(Mount(self.path / name, target, True) for target, name in READ_ONLY.items()),
             *(Mount(self.path / name, f"/etc/{name}", True) for name in self._etc_files()),
         ]
@@ -84,7 +87,9 @@ class SandboxFolder:
         _write_public(target, offset, chunk, 0o755 if executable else 0o644)
 
     def settle_read_only(self, draft: str, inner: str | None) -> None:
-        if inner is None:
+        if inner is None and self.host_path(draft).is_dir():
+            shutil.rmtree(self.host_path(draft))
+        elif inner is None:
             self.host_path(draft).unlink(missing_ok=True)
         else:
             self._make_folders_above(self.host_path(inner))
@@ -98,6 +103,12 @@ class SandboxFolder:
                 return log.read(1000).decode(errors="replace").strip()
         except OSError:
             return ""
+
+    def _writable(self, target: str) -> Mount:
+        if self.workdir and target == paths.WORKSPACE:
+            return Mount(self.workdir, target, False)
+        is_closed = bool(self.workdir) and target == paths.GLOBAL
+        return Mount(self.path / WRITABLE[target], target, is_closed)
 
     def _make_folders_above(self, target: Path) -> None:
         for folder in target.relative_to(self.path).parents[-3::-1]:
