@@ -29,8 +29,10 @@ from supervisor.environments.settings import (
 from supervisor.objects.settings import ObjectStorageSettings
 from supervisor.placement.pool import wanted_pools
 from supervisor.placement.settings import SchedulerSettings, WarmPoolSettings
+from supervisor.skills.library import SkillSettings
 from supervisor.store.database import StorageSettings
 from supervisor.tree import RestartSettings
+from supervisor.workdirs.settings import WorkdirSettings
 
 Document = dict[str, Any]
 
@@ -58,6 +60,8 @@ class Config(Settings):
     object_storage: ObjectStorageSettings = _SECTION
     local: LocalSettings = _SECTION
     kubernetes: KubernetesSettings = _SECTION
+    workdirs: WorkdirSettings = _SECTION
+    skills: SkillSettings = _SECTION
     images: ImageSettings = _SECTION
     resource_classes: dict[str, ResourceClass] = Field(
         default=DEFAULT_RESOURCE_CLASSES, min_length=1
@@ -101,6 +105,8 @@ class Config(Settings):
         for each in self.backend_types:
             if not self.images_for(each):
                 raise ValueError(f"images.backends: leaves the {each} backend no image")
+        if self.workdirs.root and self.backend_mode == "kubernetes" and not self.workdirs.claim:
+            raise ValueError("workdirs.claim: is needed for Pods to mount workdirs.root")
         wanted_pools(self.warm_pools, self.catalogue)
         return self
 

@@ -77,7 +77,8 @@ async def _assemble(
     objects = await stack.enter_async_context(open_object_store(config.object_storage))
     fleet = Fleet(database, await open_sites(stack, config, database, supervisor, is_dev))
     services = Services(
-        database, MeteredStore(objects), fleet, wall_clock, config.limits, config.object_storage
+        *(database, MeteredStore(objects), fleet, wall_clock),
+        *(config.limits, config.object_storage, config.workdirs, config.skills),
     )
     plane = ControlPlane(services, config.rules, supervisor)
     await plane.recover()

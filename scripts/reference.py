@@ -15,7 +15,7 @@ from daemon.config import Config
 from daemon.http.openapi import openapi_document, signed_name
 from gateway_client.contract.admin.routes import ROUTES
 from gateway_client.contract.errors import ERRORS_BY_CODE
-from gateway_client.contract.tools import STREAM_DOWNLOAD, STREAMS, TOOLS
+from gateway_client.contract.tools import DOWNLOADS, STREAMS, TOOLS
 from gateway_client.gateway import GatewaySettings
 from runtime.kubernetes.settings import PodOptions
 
@@ -83,7 +83,7 @@ def _api_page() -> Lines:
     for tool in (*TOOLS, *STREAMS):
         yield from ("", f"## POST {tool.path}", "", tool.description)
         yield from fields_of(tool.request, "Request", signed_name(tool))
-        if tool is not STREAM_DOWNLOAD:
+        if tool not in DOWNLOADS:
             yield from fields_of(tool.response, "Response")
     for route in ROUTES:
         yield from ("", f"## {route.method} {route.path}", "", route.description)

@@ -7,6 +7,7 @@ from supervisor.environments.applications import Policy
 from supervisor.environments.cleanup import Cleaner, CleanupSettings
 from supervisor.environments.manager import ResourceManager
 from supervisor.environments.registry import Registry
+from supervisor.environments.runs import Runs
 from supervisor.environments.services import Services
 from supervisor.environments.settings import Catalogue
 from supervisor.placement.pool import configured_pools
@@ -14,7 +15,12 @@ from supervisor.placement.settings import Strategy, WarmPoolSettings
 from supervisor.placement.warm_pools import WarmPools
 from supervisor.readiness import ReadinessMonitor
 from supervisor.reaper import Reaper
+from supervisor.skills.grants import Grants
 from supervisor.tree import Supervisor
+from supervisor.workdirs.bridge import Bridge
+from supervisor.workdirs.errands import Errands
+from supervisor.workdirs.keeper import WorkdirKeeper
+from supervisor.workdirs.quotas import Quotas
 
 
 @dataclass(frozen=True)
@@ -40,12 +46,21 @@ class ControlPlane:
         self.cleaner = Cleaner(rules.cleanup, services, self.registry, self.reaper)
         self.manager = ResourceManager(
             database,
-            Policy(rules.catalogue, services.limits, services.storage),
-            Admission(fleet, self.pools.by_key, rules.strategy, rules.max_envs_per_user),
+            Policy(rules.catalogue, services.limits, services.storage, services.workdirs),
+            Admission(
+                fleet, self.pools.by_key, rules.strategy, rules.max_envs_per_user, services.workdirs
+            ),
             self.registry,
             self.readiness,
             clock,
         )
+        self.runs = Runs(database, self.manager, self.registry)
+        self.grants = Grants(services, self.registry)
+        errands = Errands()
+        quotas = Quotas(database, errands)
+        self.workdirs = WorkdirKeeper(services, quotas)
+        self.bridge = Bridge(services, self.workdirs, quotas, errands)
+        self.registry.observers.append(self.workdirs.note_change)
 
     async def recover(self) -> None:
         """Take up what the last daemon left, before any request is served."""

@@ -9,6 +9,7 @@ from workers.health import check_health
 from workers.heartbeat import save_activity
 from workers.nonce_gc import collect_nonces
 from workers.pool_upkeep import tend_pools
+from workers.workdir_upkeep import tend_workdirs
 
 
 def children_of(plane: ControlPlane) -> list[Child]:
@@ -18,7 +19,8 @@ def children_of(plane: ControlPlane) -> list[Child]:
         Child("environments", plane.registry.run),
         Child("heartbeat", partial(save_activity, plane.registry)),
         Child("health", partial(check_health, plane.readiness, plane.cleaner)),
-        Child("cleanup", partial(clean_up, plane.cleaner)),
+        Child("cleanup", partial(clean_up, plane.cleaner, plane.runs)),
+        Child("workdirs", partial(tend_workdirs, plane.workdirs)),
         Child("warm_pools", partial(tend_pools, plane.pools)),
         Child("nonce_gc", partial(collect_nonces, plane.services.database, plane.services.clock)),
     ]

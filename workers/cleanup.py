@@ -1,4 +1,4 @@
-"""Stops idle environments, removes orphans and prunes old rows.
+"""Stops idle environments, retries the cleanup of scopes, removes orphans and prunes old rows.
 
 A failed upload needs no sweep: its environment's own task sleeps until `next_retry_at`.
 """
@@ -9,12 +9,15 @@ import trio
 
 from gateway_client.contract.errors import DatabaseUnavailable
 from supervisor.environments.cleanup import Cleaner
+from supervisor.environments.runs import Runs
 
 
-async def clean_up(cleaner: Cleaner) -> None:
+async def clean_up(cleaner: Cleaner, runs: Runs) -> None:
     settings = cleaner.settings
     while True:
         cleaner.stop_idle()
+        with contextlib.suppress(DatabaseUnavailable):
+            await runs.retry_cleanups()
         await cleaner.remove_orphans()
         with contextlib.suppress(DatabaseUnavailable):
             await cleaner.prune()

@@ -17,11 +17,18 @@ from daemon.logs import LogSettings, configure_logs
 from daemon.service import open_object_store
 from daemon.sites import kubernetes_backend, open_local, unenforced_limits
 from gateway_client.contract.errors import ExecServiceError
+from gateway_client.contract.workdirs import CreateWorkdirRequest
 from runtime.backend import Backend
 from runtime.kubernetes.network_trial import is_network_policy_enforced
 from runtime.parallel import in_background
 from runtime.probe import enforced_limits
+from supervisor.clock import wall_clock
 from supervisor.objects.store import probe
+from supervisor.skills import library
+from supervisor.skills.library import SkillSettings
+from supervisor.workdirs.folder import WorkdirFolder
+from supervisor.workdirs.keeper import new_row
+from supervisor.workdirs.settings import WorkdirSettings
 
 
 class _Report:
@@ -58,6 +65,10 @@ def run_checkup(
         if "kubernetes" in config.backend_types:
             trio.run(_check_cluster, report, config, path is None)
         trio.run(_check_store, report, config)
+        if config.workdirs.root:
+            _check_workdirs(report, config.workdirs)
+        if config.skills.root:
+            _check_skills(report, config.skills)
     return int(report.has_failed)
 
 
@@ -150,3 +161,28 @@ async def _check_store(report: _Report, config: Config) -> None:
         report.add("FAIL", "store", f"{error}; {mend[storage.backend]}")
     else:
         report.add("ok", "store", f"wrote, read and deleted an object in {storage.location}")
+
+
+def _check_workdirs(report: _Report, settings: WorkdirSettings) -> None:
+    folder = WorkdirFolder(
+        settings, new_row(settings, "doctor", CreateWorkdirRequest(), wall_clock())
+    )
+    try:
+        folder.create()
+    except ExecServiceError as error:
+        mend = "the daemon must be able to write there, and as root to change owners"
+        report.add("FAIL", "workdirs", f"{error}; {mend}")
+    else:
+        report.add("ok", "workdirs", f"made and deleted a workdir in {settings.root}")
+    shutil.rmtree(folder.path, ignore_errors=True)
+
+
+def _check_skills(report: _Report, settings: SkillSettings) -> None:
+    try:
+        names = library.names(settings)
+        for name in names:
+            library.read(settings, name)
+    except ExecServiceError as error:
+        report.add("FAIL", "skills", str(error))
+    else:
+        report.add("ok", "skills", f"{len(names)} in {settings.root}")

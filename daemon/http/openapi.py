@@ -11,7 +11,7 @@ from gateway_client.contract.admin.routes import READY, ROUTES, Route
 from gateway_client.contract.auth import ADMIN_TOKEN_HEADER, AuthContext
 from gateway_client.contract.fields import ErrorResponse
 from gateway_client.contract.files import SIGNED_REQUEST_HEADER
-from gateway_client.contract.tools import STREAM_DOWNLOAD, STREAM_UPLOAD, STREAMS, TOOLS, Tool
+from gateway_client.contract.tools import DOWNLOADS, STREAMS, TOOLS, UPLOADS, Tool
 
 _DISTRIBUTION = "k8s-exec-service-mcp"
 
@@ -80,19 +80,22 @@ def openapi_document() -> dict[str, Any]:
         for tool in TOOLS
     }
     raw: dict[str, Any] = {"content": {"application/octet-stream": {}}}
-    upload = operation("stream_upload", STREAM_UPLOAD.description, STREAM_UPLOAD.response)
-    in_base64 = {
-        "type": "string",
-        "contentEncoding": "base64",
-        "contentMediaType": "application/json",
-        "contentSchema": references[signed[STREAM_UPLOAD.path], "validation"],
-    }
-    header = {"name": SIGNED_REQUEST_HEADER, "in": "header", "required": True, "schema": in_base64}
-    paths[STREAM_UPLOAD.path] = {"post": upload | {"parameters": [header], "requestBody": raw}}
-    download = operation("stream_download", STREAM_DOWNLOAD.description, ErrorResponse)
-    download["responses"]["200"] = {"description": "The file.", **raw}
-    asked = {"required": True, **content(signed[STREAM_DOWNLOAD.path], "validation")}
-    paths[STREAM_DOWNLOAD.path] = {"post": download | {"requestBody": asked}}
+    for tool in UPLOADS:
+        upload = operation(f"stream_{tool.name}", tool.description, tool.response)
+        in_base64 = {
+            "type": "string",
+            "contentEncoding": "base64",
+            "contentMediaType": "application/json",
+            "contentSchema": references[signed[tool.path], "validation"],
+        }
+        header = {"name": SIGNED_REQUEST_HEADER, "in": "header", "required": True}
+        parameters = [header | {"schema": in_base64}]
+        paths[tool.path] = {"post": upload | {"parameters": parameters, "requestBody": raw}}
+    for tool in DOWNLOADS:
+        download = operation(f"stream_{tool.name}", tool.description, ErrorResponse)
+        download["responses"]["200"] = {"description": "The file.", **raw}
+        asked = {"required": True, **content(signed[tool.path], "validation")}
+        paths[tool.path] = {"post": download | {"requestBody": asked}}
     paths |= {route.path: {route.method.lower(): route_operation(route)} for route in ROUTES}
     paths["/openapi.json"] = {
         "get": {"operationId": "openapi", "responses": {"200": {"description": "This document."}}}

@@ -1,7 +1,5 @@
 """`POST /tools/<name>`: authenticate, validate, and ask the control plane."""
 
-from collections.abc import Awaitable, Callable
-from dataclasses import dataclass
 from functools import partial
 from typing import Any
 
@@ -10,7 +8,9 @@ from structlog.contextvars import bind_contextvars
 
 from daemon import logs
 from daemon.auth import Authenticator
-from gateway_client.contract import diagnostics, environments, tools
+from daemon.http.callers import Caller, Handler
+from daemon.http.workdirs import workdir_handlers
+from gateway_client.contract import diagnostics, environments, runs, tools
 from gateway_client.contract.auth import Principal
 from gateway_client.contract.commands import ExecuteCommandResponse
 from gateway_client.contract.errors import MethodNotAllowed, NotFound
@@ -20,25 +20,26 @@ from supervisor.control_plane import ControlPlane
 from supervisor.environments.applications import require_readable
 from supervisor.environments.smoke import smoke_test
 from supervisor.environments.tools import SandboxTools
-from supervisor.store.audit import Order
 from supervisor.store.rows import StopOrder
 
-_LOGGED_FIELDS = ("path", "remote_path", "bytes_written", "size", "command_id", "session")
-
-
-@dataclass(frozen=True)
-class Caller:
-    auth: Principal
-    request_id: str
-
-
-Handler = Callable[[Caller, Any], Awaitable[Any]]
+_LOGGED_FIELDS = (
+    "path",
+    "remote_path",
+    "bytes_written",
+    "size",
+    "command_id",
+    "session",
+    "workdir_id",
+    "runtime_scope_id",
+    "run_id",
+)
 
 
 class ToolRoutes:
     def __init__(self, authenticator: Authenticator, plane: ControlPlane) -> None:
         self._authenticator = authenticator
         self._manager = plane.manager
+        self._runs = plane.runs
         self._objects = plane.services.objects
         self._clock = plane.services.clock
         self._by_path = {tool.path: tool for tool in tools.TOOLS}
@@ -50,6 +51,9 @@ class ToolRoutes:
             tools.ADD_INPUTS.name: self._add_inputs,
             tools.GET_RESOURCE_USAGE.name: self._measure,
             tools.SMOKE_TEST.name: self._smoke_test,
+            tools.BEGIN_RUN.name: lambda caller, request: plane.runs.begin(caller.auth, request),
+            tools.END_RUN.name: self._end_run,
+            **workdir_handlers(plane),
         }
         self._handlers: dict[str, Handler] = {
             tool.name: own.get(tool.name) or partial(self._in_sandbox, tool.name)
@@ -84,8 +88,13 @@ class ToolRoutes:
     async def _create(
         self, caller: Caller, request: environments.CreateEnvironmentRequest
     ) -> environments.CreateEnvironmentResponse:
-        row = await self._manager.create(caller.auth, request)
-        derived = {"status": row.state.lower(), "from_warm_pool": row.warm_last_used_at is not None}
+        admitted = await self._manager.create(caller.auth, request)
+        row = admitted.row
+        derived = {
+            "status": row.state.lower(),
+            "from_warm_pool": row.warm_last_used_at is not None,
+            "reused": admitted.how == "joined",
+        }
         return environments.CreateEnvironmentResponse.model_validate(dict(row) | derived)
 
     async def _list(
@@ -103,16 +112,21 @@ class ToolRoutes:
     async def _destroy(
         self, caller: Caller, request: environments.DestroyEnvironmentRequest
     ) -> environments.DestroyEnvironmentResponse:
-        given = Order(
-            actor=f"user:{caller.auth.user_id}",
-            request_id=caller.request_id,
-            operation=tools.DESTROY_ENVIRONMENT.name,
-            created_at=self._clock(),
-            target_type="environment",
-            target_id=request.environment_id,
-        )
-        order = StopOrder(options=request, given=given)
+        order = self._stop_order(caller, tools.DESTROY_ENVIRONMENT, request)
         return await self._manager.destroy(caller.auth, request.environment_id, order)
+
+    async def _end_run(self, caller: Caller, request: runs.EndRunRequest) -> runs.EndRunResponse:
+        order = self._stop_order(caller, tools.END_RUN, request)
+        return await self._runs.end(caller.auth, request, order)
+
+    def _stop_order(
+        self,
+        caller: Caller,
+        tool: Tool[Any, Any],
+        request: environments.DestroyEnvironmentRequest | runs.EndRunRequest,
+    ) -> StopOrder:
+        given = caller.order(tool, "environment", request.environment_id, self._clock())
+        return StopOrder(options=request, given=given)
 
     async def _add_inputs(self, caller: Caller, request: environments.AddInputsRequest) -> Any:
         require_readable(caller.auth, request.input_objects)
@@ -149,4 +163,6 @@ def validated(tool: Tool[Any, Any], auth: Principal, body: dict[str, Any]) -> An
 
 def _log_fields_of(model: object) -> None:
     fields = vars(model)
-    bind_contextvars(**{name: fields[name] for name in _LOGGED_FIELDS if name in fields})
+    bind_contextvars(
+        **{name: fields[name] for name in _LOGGED_FIELDS if fields.get(name) is not None}
+    )

@@ -12,8 +12,9 @@ import trio
 from mcp import types
 from mcp.server.streamable_http_manager import StreamableHTTPSessionManager
 
+from daemon.http.callers import Caller
 from daemon.http.exchange import Exchange
-from daemon.http.tools import Caller, ToolRoutes, validated
+from daemon.http.tools import ToolRoutes, validated
 from daemon.mcp import offer
 from gateway_client.contract import errors, tools
 from gateway_client.contract.admin.environments import EnvironmentDetail
@@ -125,7 +126,7 @@ class McpEndpoint:
             wanted = grant.create_request(prefix + secrets.token_hex(8))
             # A create that nobody waited for would be followed by a second one.
             with trio.CancelScope(shield=True):
-                row = await self._manager.create(auth, wanted)
+                row = (await self._manager.create(auth, wanted)).row
         added["new_environment"] = _NEW
         if earlier and earlier.stop_reason != "destroyed":
             added["new_environment"] += (

@@ -23,6 +23,12 @@ data:
       # Ids that a rootless kind or k3d has too. In production, delete these for a wider range.
       first_sandbox_uid: 10000
       sandbox_uid_count: 50000
+    workdirs:
+      # The workdirs component sets this.
+      root: ${WORKDIRS_ROOT:-}
+      claim: workdirs
+      first_uid: 60000
+      uid_count: 5000
     images:
       default: localhost/exec-service-python
     # Sized for a laptop.

@@ -15,3 +15,4 @@ resources:
   - deployment.yaml
   - service.yaml
   - prepull.yaml
+# components: [workdirs]

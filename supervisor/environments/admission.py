@@ -1,7 +1,7 @@
-"""Gives an application its place: an earlier environment, a spare, or a new row.
+"""Gives an application its place: an earlier environment, its scope's, a spare, or a new row.
 
 Counting and taking are one transaction, so concurrent requests can neither pass a limit nor share
-a spare or a GPU.
+a spare or a GPU, and a scope gets one environment.
 """
 
 from collections.abc import Mapping
@@ -11,20 +11,23 @@ from typing import Literal
 
 from gateway_client.contract import errors
 from gateway_client.contract.environments import State
+from runtime.egress.policy import Egress
 from supervisor.environments.applications import Application
 from supervisor.placement import scheduler
 from supervisor.placement.fleet import Fleet
 from supervisor.placement.pool import Pool, pool_key
 from supervisor.placement.settings import Strategy
-from supervisor.store import environments
+from supervisor.store import environments, workdirs
 from supervisor.store.database import Transaction
 from supervisor.store.rows import EnvironmentRow, new_environment_id
+from supervisor.workdirs.folder import WorkdirFolder
+from supervisor.workdirs.settings import WorkdirSettings
 
 
 @dataclass(frozen=True)
 class Admitted:
     row: EnvironmentRow
-    how: Literal["repeated", "claimed", "inserted"]
+    how: Literal["repeated", "joined", "claimed", "inserted"]
     evicted: list[EnvironmentRow] = field(default_factory=list)
 
 
@@ -34,12 +37,19 @@ class Admission:
     pools: Mapping[str, Pool]
     strategy: Strategy
     max_per_user: int
+    workdirs: WorkdirSettings
 
     def admit(
         self, transaction: Transaction, application: Application, may_claim: bool, now: datetime
     ) -> Admitted:
-        if earlier := earlier_row(transaction, application):
-            return Admitted(earlier, "repeated")
+        mount = None
+        if earlier := _repeated(transaction, application):
+            return earlier
+        if application.workdir_id:
+            workdir = workdirs.owned(transaction, application.user_id, application.workdir_id)
+            mount, may_claim = WorkdirFolder(self.workdirs, workdir).mount, False
+        if joined := self._joined(transaction, application):
+            return joined
         if self.fleet.in_maintenance:
             raise errors.UnderMaintenance("the service is under maintenance; try again later")
         need, occupants = application.need, environments.occupants(transaction)
@@ -51,7 +61,7 @@ class Admission:
         site = scheduler.choose(need, self.fleet, occupants, self.strategy)
         load = scheduler.Load.of(site, occupants)
         egress = need.egress.under(site.egress) if need.egress else site.egress
-        launch = application.launch.model_copy(update={"egress": egress})
+        launch = application.launch.model_copy(update={"egress": egress, "workdir": mount})
         budget, pool = application.budget_snapshot, self.pools.get(pool_key(site, need))
         # A spare has the runtime's network or lacks it from its start.
         may_claim &= egress.is_direct == site.egress.is_direct
@@ -80,8 +90,36 @@ class Admission:
         environments.insert(transaction, row, launch, budget)
         return Admitted(row, "inserted", evicted)
 
+    def existing(self, transaction: Transaction, application: Application) -> Admitted | None:
+        """What can be given without starting anything."""
+        return _repeated(transaction, application) or self._joined(transaction, application)
 
-def earlier_row(transaction: Transaction, application: Application) -> EnvironmentRow | None:
+    def _joined(self, transaction: Transaction, application: Application) -> Admitted | None:
+        scope_id = application.runtime_scope_id
+        row = scope_id and environments.in_scope(transaction, application.user_id, scope_id)
+        if not row:
+            return None
+        row.require_open_scope()
+        need, given = application.need, application.given_fields
+        differences = {
+            "workdir_id": application.workdir_id != row.workdir_id,
+            "resource_class": "resource_class" in given and need.class_name != row.resource_class,
+            "image_ref": "image_ref" in given and need.image != row.image,
+            "egress_policy": need.egress and not self._has_egress(transaction, row, need.egress),
+        }
+        for name in filter(differences.get, differences):
+            raise errors.ScopeMismatch(
+                f"{name}: the scope's environment has another", environment_id=row.environment_id
+            )
+        return Admitted(row, "joined")
+
+    def _has_egress(self, transaction: Transaction, row: EnvironmentRow, egress: Egress) -> bool:
+        _, launch, _ = environments.load(transaction, row.environment_id)
+        assert launch
+        return launch.egress == egress.under(self.fleet[row.backend_id].egress)
+
+
+def _repeated(transaction: Transaction, application: Application) -> Admitted | None:
     """The environment that this request already made, going by its idempotency key."""
     if application.idempotency_key is None:
         return None
@@ -90,4 +128,4 @@ def earlier_row(transaction: Transaction, application: Application) -> Environme
         raise errors.IdempotencyKeyReused(
             "idempotency_key was already used for a different request"
         )
-    return earlier
+    return Admitted(earlier, "repeated") if earlier else None

@@ -16,6 +16,14 @@ from supervisor.environments.settings import Catalogue, LimitSettings, Need
 from supervisor.environments.sizes import require_at_most, require_small_variables
 from supervisor.objects.settings import ObjectStorageSettings
 from supervisor.store.rows import Launch
+from supervisor.workdirs.settings import WorkdirSettings
+
+_FOR_MANIFESTS = (
+    "input_objects",
+    "artifact_prefix",
+    "default_output_paths",
+    "sync_interval_seconds",
+)
 
 
 @dataclass(frozen=True)
@@ -23,6 +31,7 @@ class Policy:
     catalogue: Catalogue
     limits: LimitSettings
     storage: ObjectStorageSettings
+    workdirs: WorkdirSettings
 
 
 @dataclass(frozen=True)
@@ -38,6 +47,9 @@ class Application:
     artifact_prefix: str | None
     service_prefix: str
     is_free: bool
+    workdir_id: str | None
+    runtime_scope_id: str | None
+    given_fields: frozenset[str]
 
     def columns(self, environment_id: str, now: datetime) -> dict[str, Any]:
         """What makes a row this user's."""
@@ -52,6 +64,8 @@ class Application:
             "request_fingerprint": self.fingerprint,
             "artifact_prefix": self.artifact_prefix or own_prefix,
             "is_free": self.is_free,
+            "workdir_id": self.workdir_id,
+            "runtime_scope_id": self.runtime_scope_id,
         }
 
 
@@ -63,6 +77,8 @@ def review(
         need = replace(need, egress=Egress("allowlist", tuple(request.egress_allowlist)))
     elif request.egress_policy:
         need = replace(need, egress=Egress(request.egress_policy))
+    if request.workdir_id:
+        need = _on_workdir(policy.workdirs, request, need)
     _check_plan(policy, request)
     _check_scope(auth, request)
     _check_sizes(policy, request, need.resources.disk_bytes)
@@ -87,7 +103,26 @@ def review(
         artifact_prefix=request.artifact_prefix,
         service_prefix=policy.storage.artifact_prefix,
         is_free=is_free,
+        workdir_id=request.workdir_id,
+        runtime_scope_id=request.runtime_scope_id,
+        given_fields=frozenset(request.model_fields_set),
     )
+
+
+def _on_workdir(settings: WorkdirSettings, request: CreateEnvironmentRequest, need: Need) -> Need:
+    for name in _FOR_MANIFESTS:
+        if getattr(request, name):
+            raise errors.WrongFileMode(
+                f"{name}: cannot go with workdir_id, since nothing is copied into a workdir or"
+                " published from it; use upload_workdir_file and download_workdir_file"
+            )
+    if settings.root is None:
+        raise errors.NotConfigured("workdir_id: workdirs are off, since workdirs.root is not set")
+    if settings.claim:
+        return need
+    if need.backend_types == {"kubernetes"}:
+        raise errors.NotConfigured("workdir_id: no Pod gets one, since workdirs.claim is not set")
+    return replace(need, backend_types=need.backend_types - {"kubernetes"})
 
 
 def _check_plan(policy: Policy, request: CreateEnvironmentRequest) -> None:

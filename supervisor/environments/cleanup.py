@@ -14,7 +14,7 @@ from supervisor.environments.registry import Registry
 from supervisor.environments.reporting import CLEANUPS
 from supervisor.environments.services import Services
 from supervisor.reaper import Reaper
-from supervisor.store import history
+from supervisor.store import history, workdirs
 
 # Small transactions, so that requests get their turn in between.
 PRUNE_BATCH = 200
@@ -78,6 +78,7 @@ class Cleaner:
         for prune, days in (
             (history.prune_environments, self.settings.retention_days),
             (history.prune_audit_log, self.settings.audit_retention_days),
+            (workdirs.prune_keys, 1),
         ):
             cutoff = now - timedelta(days=days)
             while await database.transact(prune, cutoff, PRUNE_BATCH) == PRUNE_BATCH:

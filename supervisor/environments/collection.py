@@ -60,6 +60,7 @@ class Collection:
         self._were_withdrawn = set(launch.published.withdrawn)
         self._next_revision = next_revision
         self._is_live = next_revision is not None
+        self.tells_deletions = not self._is_live
         self._stamps = stamps
         self._suffix = ""
         self.uploaded: dict[str, Artifact] = {}
@@ -128,7 +129,7 @@ class Collection:
         harmless = [each for each in found.skipped if each.reason not in survey.LOSSES]
         skipped = [*found.losses, *unsent.skipped, *harmless]
         stored = self._published.artifacts | self.uploaded
-        deleted = [] if self._is_live else found.deleted
+        deleted = found.deleted if self.tells_deletions else []
         return OutputManifest(
             artifacts=[stored[path] for path in sorted(stored.keys() - self.withdrawn)],
             deleted_paths=[item.mount_path for item in deleted],

@@ -2,6 +2,7 @@
 
 import codecs
 import time
+from contextvars import ContextVar
 from typing import Any, TypeVar
 
 from prometheus_client import Counter, Histogram
@@ -23,6 +24,9 @@ from supervisor.environments.settings import LimitSettings
 from supervisor.environments.sizes import require_at_most, require_small_variables
 
 ResultT = TypeVar("ResultT", bound=Replayable)
+
+CHILD_RUN: ContextVar[str | None] = ContextVar("child_run", default=None)
+"""Set for a request whose commands are to end with its run. A root run's may outlive it."""
 
 # The agent enforces a command's timeout. If it has not by this much later, it is replaced.
 TIMEOUT_GRACE_SECONDS = 15
@@ -86,7 +90,9 @@ class CommandTools:
     ) -> tuple[ResultT, bytes]:
         key, sandbox = await once(request.idempotency_key, operation, job, data), self.sandbox
         await sandbox.connect()
-        known = {"restart_is_known": self._restart_told == sandbox.restart_count}
+        known: dict[str, object] = {"restart_is_known": self._restart_told == sandbox.restart_count}
+        if run_id := CHILD_RUN.get():
+            known["run_id"] = run_id
         self.count += 1
         self.unanswered += 1
         started = time.perf_counter()

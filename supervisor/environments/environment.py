@@ -66,6 +66,8 @@ class Environment:
         """Set by whoever just stored the row. A start that was interrupted is never resumed."""
         self.is_found_idle = False
         self.is_retry_due = False
+        # A new task cannot know what happened to the grants before it.
+        self.skill_changes, self.skill_changes_applied = 1, 0
         self.sandbox: Sandbox | None = None
         self.tools: SandboxTools | None = None
         self.calls: Calls | None = None
@@ -146,6 +148,19 @@ class Environment:
         if self.awaits_store:
             self.is_retry_due = True
             self.wake()
+
+    @property
+    def has_stale_skills(self) -> bool:
+        return self.skill_changes_applied < self.skill_changes
+
+    async def until_at_rest(self) -> None:
+        """Wait until no stop and no cleanup is under way. One that has failed is not."""
+        await self.until(
+            lambda: (
+                self.state in (State.STOPPING_FAILED, *states.FINISHED)
+                or not (self.is_found_idle or self.stored_row.is_fenced)
+            )
+        )
 
     def touch(self) -> None:
         self._last_active_at = self._clock()

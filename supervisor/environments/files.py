@@ -61,12 +61,7 @@ class FileTools:
         return await self._search(operations.GLOB, request)
 
     async def upload_file(self, request: files.UploadFileRequest) -> files.UploadFileResponse:
-        try:
-            # The base64 program wraps its lines.
-            content = base64.b64decode("".join(request.content_base64.split()), validate=True)
-        except ValueError as error:
-            raise InvalidRequest(f"content_base64: is not base64 ({error})") from None
-        require_at_most("content_base64", len(content), self._limits.max_transfer_bytes)
+        content = decode_content(request.content_base64, self._limits)
         if (actual := await sha256_of(content)) != request.sha256:
             raise ChecksumMismatch(f"sha256: that of content_base64, decoded, is {actual}")
         await ask_once(
@@ -104,3 +99,13 @@ class FileTools:
             "timeout": self._limits.search_timeout_seconds,
         }
         return (await self._sandbox.ask(operation, arguments))[0]
+
+
+def decode_content(text: str, limits: LimitSettings) -> bytes:
+    try:
+        # The base64 program wraps its lines.
+        content = base64.b64decode("".join(text.split()), validate=True)
+    except ValueError as error:
+        raise InvalidRequest(f"content_base64: is not base64 ({error})") from None
+    require_at_most("content_base64", len(content), limits.max_transfer_bytes)
+    return content

@@ -2,7 +2,7 @@
 
 import contextlib
 import secrets
-from collections.abc import AsyncIterator, Awaitable, Callable, Mapping, Sequence
+from collections.abc import AsyncIterator, Awaitable, Callable, Collection, Mapping, Sequence
 from functools import partial
 
 import trio
@@ -114,6 +114,25 @@ async def add_inputs(
         await for_each(enumerate(request.input_objects), add, TRANSFERS_AT_ONCE)
     if clashes:
         raise clashes[0]
+
+
+async def remove_inputs(
+    sandbox: Sandbox,
+    doomed: Collection[str],
+    known: Mapping[str, InputObject],
+    stored: Mapping[str, list[str]],
+    on_removed: Callable[[str], None],
+) -> None:
+    """`stored` is as for `add_inputs`. A file with another hash stays."""
+    items = {path: known[path] for path in doomed if path in known}
+    async with _writer_for(sandbox, list(items.values())) as read_only:
+        for path in doomed:
+            if paths.is_within(path, paths.WRITABLE_ROOTS):
+                arguments = {"path": path, "replaceable": stored[path]}
+                await sandbox.ask(operations.REMOVE_INPUT, arguments, patience=_REPLACING_SECONDS)
+            if read_only and path in items and items[path].read_only:
+                await read_only.settle(_stored_path(items[path]), None)
+            on_removed(path)
 
 
 _Write = Callable[[int, bytes], Awaitable[None]]

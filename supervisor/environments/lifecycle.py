@@ -26,8 +26,10 @@ from supervisor.environments.inputs import place_inputs
 from supervisor.environments.services import Services
 from supervisor.environments.shipping import Shipping
 from supervisor.environments.tools import SandboxTools
+from supervisor.skills.projection import Projection
 from supervisor.store import environments
 from supervisor.store.rows import EnvironmentRow, Launch, StopOrder, StopReason
+from supervisor.workdirs.folder import require_present
 
 
 def retry_delay(failures: int) -> timedelta:
@@ -35,7 +37,7 @@ def retry_delay(failures: int) -> timedelta:
 
 
 def _ended_at_last_contact(row: EnvironmentRow) -> EnvironmentRow:
-    """For a sandbox that was out of reach when it was stopped, and has since proved to be gone."""
+    """For a sandbox that was out of reach when it was stopped, and may have been gone by then."""
     if not (row.last_seen_at and row.stopped_at and row.last_seen_at < row.stopped_at):
         return row
     ended = {"stop_reason": "lost", "stopped_at": row.billable_end(row.last_seen_at)}
@@ -76,6 +78,7 @@ class Lifecycle:
             row.gpus,
             row.resource_class,
             launch.egress.is_direct,
+            launch.workdir,
         )
         backend = services.fleet[row.backend_id].backend
         sandbox = environment.sandbox = Sandbox(backend, spec, launch.variables, nursery)
@@ -85,13 +88,14 @@ class Lifecycle:
             if launch is None:
                 return
         sandbox.egress = launch.egress
+        skills = Projection(services, environment, sandbox, launch)
         if self._row.state in (State.CREATING, State.WARM_BINDING):
-            await self._start(sandbox, launch)
+            await self._start(sandbox, launch, skills)
         elif self._row.state == State.RUNNING:
             await self._adopt(sandbox)
         shipping = Shipping(services, sandbox, self._row, launch)
         if self._row.state == State.RUNNING:
-            order = await self._serve(sandbox, shipping)
+            order = await self._serve(sandbox, shipping, skills)
         while self._row.state not in states.FINISHED:
             if self._row.state == State.STOPPING_FAILED:
                 order = await self._await_retry(order)
@@ -104,18 +108,21 @@ class Lifecycle:
         self._environment.update(row)
         return launch, order
 
-    async def _start(self, sandbox: Sandbox, launch: Launch) -> None:
+    async def _start(self, sandbox: Sandbox, launch: Launch, skills: Projection) -> None:
         environment, clock = self._environment, self._services.clock
         assert self._row.max_runtime_seconds
         sandbox.variables = launch.variables
         try:
             if not environment.may_start:
                 raise errors.ComputeUnavailable("the service was interrupted while starting it")
+            if launch.workdir:
+                await trio.to_thread.run_sync(require_present, launch.workdir)
             if self._row.state == State.CREATING:
                 await sandbox.start()
             else:
                 await spares.require_pristine(sandbox)
             await place_inputs(sandbox, self._services.objects, launch.inputs)
+            await skills.refresh()
             now = clock()
             sandbox.deadline = trio.current_time() + self._row.max_runtime_seconds
             await sandbox.reconfigure()
@@ -144,12 +151,12 @@ class Lifecycle:
         except OutOfReach:
             return  # Serving keeps trying.
 
-    async def _serve(self, sandbox: Sandbox, shipping: Shipping) -> StopOrder:
+    async def _serve(self, sandbox: Sandbox, shipping: Shipping, skills: Projection) -> StopOrder:
         """The RUNNING phase. It ends with the bill's end stored and user code stopped."""
         environment = self._environment
         count = max(environment.row.command_count, sandbox.commands_started)
         deadline = Deadline(self._services, environment, sandbox)
-        tools = SandboxTools(sandbox, self._services.limits, count, (shipping, deadline))
+        tools = SandboxTools(sandbox, self._services.limits, count, shipping, deadline)
         environment.tools = tools
         async with trio.open_nursery() as nursery:
             calls = environment.calls = Calls(tools, nursery)
@@ -157,7 +164,7 @@ class Lifecycle:
             environment.excuse_since(self._row.last_seen_at)
             environment.wake()
             reason: StopReason = "deadline"
-            nursery.start_soon(self._do_chores, tools, shipping)
+            nursery.start_soon(self._do_chores, tools, skills)
             with deadline.scope:
                 reason = await self._await_end(sandbox)
             environment.calls = None
@@ -175,11 +182,12 @@ class Lifecycle:
             calls.drain(not_running(self._row))
         return order
 
-    async def _do_chores(self, tools: SandboxTools, shipping: Shipping) -> None:
+    async def _do_chores(self, tools: SandboxTools, skills: Projection) -> None:
         environment = self._environment
         async with in_background() as nursery:
             nursery.start_soon(tools.background.watch, environment.touch)
-            nursery.start_soon(shipping.sync_at_intervals)
+            nursery.start_soon(tools.shipping.sync_at_intervals)
+            nursery.start_soon(skills.keep_current)
             await environment.until(lambda: environment.state != State.RUNNING)
 
     async def _await_end(self, sandbox: Sandbox) -> StopReason:
@@ -196,11 +204,14 @@ class Lifecycle:
 
     async def _stop(self, sandbox: Sandbox, shipping: Shipping, order: StopOrder) -> None:
         """One attempt at saving the outputs. It ends in STOPPED or STOPPING_FAILED."""
-        services, environment = self._services, self._environment
+        services, environment, row = self._services, self._environment, self._row
         await sandbox.halt("stopped")
         collection = shipping.last_collection()
         try:
-            loss = await self._collect(collection, order)
+            # Neither a scope nor a workdir is free while user code may still be running.
+            if (row.runtime_scope_id or row.workdir_id) and not order.options.force_destroy:
+                await sandbox.confirm_halt()
+            loss = None if row.workdir_id else await self._collect(collection, order)
             manifest = collection.manifest
             await shipping.conclude(collection)
         except ExecServiceError as error:
@@ -209,7 +220,8 @@ class Lifecycle:
         row = environment.row
         if collection.files_are_gone and row.estimate_reason is None:
             row = row.model_copy(update={"estimate_reason": "resource_lost_during_stopping"})
-        if collection.files_are_gone and sandbox.backend.is_remote:
+        was_out_of_reach = row.artifact_retry_count if row.workdir_id else collection.files_are_gone
+        if was_out_of_reach and sandbox.backend.is_remote:
             row = _ended_at_last_contact(row)
         outcome = (row, order, manifest, loss)
         while True:
@@ -249,7 +261,7 @@ class Lifecycle:
             artifact_retry_count=failures,
             next_retry_at=self._services.clock() + retry_delay(failures) if will_retry else None,
         )
-        if not is_past_limit:
+        if not (is_past_limit or self._row.workdir_id):
             cause = errors.ArtifactUploadFailed(
                 f"the outputs were not stored, and the workspace is kept: {cause.message}"
             )

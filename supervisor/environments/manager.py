@@ -1,6 +1,9 @@
 """The ResourceManager admits environments and looks them up. Their own tasks do the rest."""
 
+from dataclasses import replace
+
 import structlog
+import trio
 from prometheus_client import Counter
 
 from gateway_client.contract import errors
@@ -18,16 +21,19 @@ from gateway_client.contract.environments import (
 )
 from supervisor import states
 from supervisor.clock import Clock
-from supervisor.environments import admission, applications
-from supervisor.environments.admission import Admission
+from supervisor.environments import applications
+from supervisor.environments.admission import Admission, Admitted
 from supervisor.environments.applications import Application, Policy
+from supervisor.environments.commands import CHILD_RUN
 from supervisor.environments.environment import Environment, not_running
 from supervisor.environments.registry import Registry
 from supervisor.environments.spares import SpareUnfit
 from supervisor.readiness import ReadinessMonitor
-from supervisor.store import environments
+from supervisor.store import environments, runs
 from supervisor.store.database import Database
 from supervisor.store.rows import EnvironmentRow, StopOrder
+
+_CLEANUP_SECONDS = 3
 
 _CREATES = Counter(
     "exec_service_create_environment",
@@ -61,21 +67,21 @@ class ResourceManager:
 
     async def create(
         self, auth: Principal, request: CreateEnvironmentRequest, *, is_free: bool = False
-    ) -> EnvironmentRow:
+    ) -> Admitted:
         is_known = request.resource_class in self._policy.catalogue.resource_classes
         class_label = request.resource_class if is_known else "unknown"
         try:
             application = applications.review(self._policy, auth, request, is_free)
             try:
-                row = await self._create(application, may_claim=True)
+                admitted = await self._create(application, may_claim=True)
             except SpareUnfit:
                 _CLAIMS.labels("unfit").inc()
-                row = await self._create(application, may_claim=False)
+                admitted = await self._create(application, may_claim=False)
         except errors.ExecServiceError as error:
             _CREATES.labels(error.code, "none", class_label).inc()
             raise
-        _CREATES.labels("success", row.backend_type, class_label).inc()
-        return _owned(auth, row)
+        _CREATES.labels("success", _owned(auth, admitted.row).backend_type, class_label).inc()
+        return admitted
 
     async def look_up(self, auth: Principal | None, environment_id: str) -> EnvironmentRow:
         if environment := self._registry.get(environment_id):
@@ -87,6 +93,10 @@ class ResourceManager:
         if environment is None:
             raise not_running(await self.look_up(auth, environment_id))
         _owned(auth, environment.stored_row)
+        if auth and auth.run_id and environment.state == State.RUNNING:
+            name = (environment_id, auth.run_id)
+            if await self._database.transact_lightly(runs.parent_of_active, *name):
+                CHILD_RUN.set(auth.run_id)
         return environment
 
     async def destroy(
@@ -113,23 +123,34 @@ class ResourceManager:
             next_before_id=shown[-1].environment_id if len(rows) > len(shown) else None,
         )
 
-    async def _create(self, application: Application, may_claim: bool) -> EnvironmentRow:
-        row = None
-        if outage := await self._readiness.object_storage_outage():
-            # A repeated request needs no store.
-            row = await self._database.transact(admission.earlier_row, application)
-            if row is None:
+    async def _create(self, application: Application, may_claim: bool) -> Admitted:
+        admitted = None
+        if application.runtime_scope_id:
+            await self._await_cleanup(application)
+        if not application.workdir_id and (outage := await self._readiness.object_storage_outage()):
+            admitted = await self._database.transact(self._gate.existing, application)
+            if admitted is None:
                 raise errors.ObjectStorageUnavailable(outage)
-        row = row or await self._admit(application, may_claim)
-        environment = self._registry.get(row.environment_id)
+        admitted = admitted or await self._admit(application, may_claim)
+        environment = self._registry.get(admitted.row.environment_id)
         if environment and environment.state in (State.CREATING, State.WARM_BINDING):
             await environment.started.wait()
-        row = await self.look_up(None, row.environment_id)
+        if environment and admitted.how == "joined":
+            await _join(environment, application)
+        row = await self.look_up(None, admitted.row.environment_id)
         if row.state == State.FAILED:
             raise errors.ComputeUnavailable(f"the environment failed to start: {row.error}")
-        return row
+        return replace(admitted, row=row)
 
-    async def _admit(self, application: Application, may_claim: bool) -> EnvironmentRow:
+    async def _await_cleanup(self, application: Application) -> None:
+        """Most take a moment, and the caller need not hear of those."""
+        scope = (application.user_id, application.runtime_scope_id)
+        for each in self._registry:
+            if (each.stored_row.user_id, each.stored_row.runtime_scope_id) == scope:
+                with trio.move_on_after(_CLEANUP_SECONDS):
+                    await each.until_at_rest()
+
+    async def _admit(self, application: Application, may_claim: bool) -> Admitted:
         # The change to RUNNING flushes this too. Until then a power cut leaves only an orphan.
         admitted = await self._database.transact_lightly(
             self._gate.admit, application, may_claim, self._clock()
@@ -142,11 +163,12 @@ class ResourceManager:
         elif admitted.how == "inserted":
             _CLAIMS.labels("miss").inc()
             self._registry.add(admitted.row)
-        return admitted.row
+        return admitted
 
     async def _end(self, auth: Principal | None, environment_id: str, order: StopOrder) -> None:
         if environment := self._registry.get(environment_id):
-            if _owned(auth, environment.stored_row).state in states.SPARE:
+            _owned(auth, environment.stored_row).require_publishing_for(order.options.output_paths)
+            if environment.state in states.SPARE:
                 environment.update(
                     await self._database.transact(
                         environments.retire, environment_id, self._clock()
@@ -181,6 +203,13 @@ class ResourceManager:
     def _with_activity(self, row: EnvironmentRow) -> EnvironmentRow:
         environment = self._registry.get(row.environment_id)
         return environment.row if environment and row.state == State.RUNNING else row
+
+
+async def _join(environment: Environment, application: Application) -> None:
+    try:
+        await environment.call(lambda tools: tools.shipping.supply(application.launch.inputs))
+    except errors.EnvironmentNotRunning as error:
+        raise errors.ComputeUnavailable(f"the scope's environment just ended: {error}") from None
 
 
 def _owned(auth: Principal | None, row: EnvironmentRow | None) -> EnvironmentRow:

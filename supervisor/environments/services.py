@@ -7,7 +7,9 @@ from supervisor.environments.settings import LimitSettings
 from supervisor.objects.settings import ObjectStorageSettings
 from supervisor.objects.store import ObjectStore
 from supervisor.placement.fleet import Fleet
+from supervisor.skills.library import SkillSettings
 from supervisor.store.database import Database
+from supervisor.workdirs.settings import WorkdirSettings
 
 
 @dataclass(frozen=True)
@@ -18,3 +20,5 @@ class Services:
     clock: Clock
     limits: LimitSettings
     storage: ObjectStorageSettings
+    workdirs: WorkdirSettings
+    skills: SkillSettings

@@ -48,33 +48,34 @@ class Shipping:
     async def sync_outputs(
         self, request: contract.SyncOutputsRequest
     ) -> contract.SyncOutputsResponse:
+        if self._launch.workdir:
+            raise errors.WrongFileMode("nothing is published from a workdir; its files are live")
         async with self._turn:
             collection = await self._sync(request.output_paths, is_asked_for=True)
+            collection.tells_deletions = request.report_deletions
             return contract.SyncOutputsResponse(
                 changed_paths=sorted(collection.uploaded), **dict(collection.manifest)
             )
 
     async def add_inputs(self, request: contract.AddInputsRequest) -> contract.AddInputsResponse:
+        if self._launch.workdir:
+            raise errors.WrongFileMode("nothing is copied into a workdir; use upload_workdir_file")
         async with self._turn:
-            known = {item.mount_path: item for item in self._launch.inputs}
-            disk_bytes = self._launch.resources.disk_bytes
-            inputs.require_fit(known, request.input_objects, disk_bytes, self._services.storage)
-
-            def record(item: InputObject) -> None:
-                known[item.mount_path], self._is_saved = item, False
-                self._stamps.pop(item.mount_path, None)
-
-            stored = {path: [item.sha256] for path, item in known.items()}
-            for path, sha256 in self._launch.published.told_hashes().items():
-                stored.setdefault(path, []).append(sha256)
-            try:
-                await inputs.add_inputs(
-                    self._sandbox, self._services.objects, request, stored, record
-                )
-            finally:
-                self._launch.inputs = list(known.values())
-                await self._save()
+            await self._change_inputs(request)
         return contract.AddInputsResponse(added_paths=[i.mount_path for i in request.input_objects])
+
+    async def supply(self, wanted: list[InputObject]) -> None:
+        """Add those that the environment was never given."""
+        if not wanted:
+            return
+        async with self._turn:
+            given = {(each.mount_path, each.sha256) for each in self._launch.inputs}
+            missing = [each for each in wanted if (each.mount_path, each.sha256) not in given]
+            await self._change_inputs(
+                contract.AddInputsRequest(
+                    environment_id=self._row.environment_id, input_objects=missing
+                )
+            )
 
     async def sync_at_intervals(self) -> None:
         while seconds := self._launch.sync_interval_seconds:
@@ -95,6 +96,32 @@ class Shipping:
             self._is_saved = False
             await self._save()
             await self._delete([self._list_key, *self._launch.published.needless])
+
+    async def _change_inputs(self, request: contract.AddInputsRequest) -> None:
+        sandbox, removed = self._sandbox, set(request.removed_paths)
+        known = {item.mount_path: item for item in self._launch.inputs}
+        staying = {path: item for path, item in known.items() if path not in removed}
+        disk_bytes = self._launch.resources.disk_bytes
+        inputs.require_fit(staying, request.input_objects, disk_bytes, self._services.storage)
+        stored = {path: [item.sha256] for path, item in known.items()}
+        for path, sha256 in self._launch.published.told_hashes().items():
+            stored.setdefault(path, []).append(sha256)
+
+        def forget(path: str) -> None:
+            known.pop(path, None)
+            self._stamps.pop(path, None)
+            self._is_saved = False
+
+        def record(item: InputObject) -> None:
+            forget(item.mount_path)
+            known[item.mount_path] = item
+
+        try:
+            await inputs.remove_inputs(sandbox, removed & stored.keys(), known, stored, forget)
+            await inputs.add_inputs(sandbox, self._services.objects, request, stored, record)
+        finally:
+            self._launch.inputs = list(known.values())
+            await self._save()
 
     def _collection(
         self, next_revision: Callable[[list[str]], Awaitable[str]] | None

@@ -43,7 +43,7 @@ async def smoke_test(
     )
     token = secrets.token_hex(8)
     with step("create"):
-        environment_id = (await manager.create(auth, wanted, is_free=True)).environment_id
+        environment_id = (await manager.create(auth, wanted, is_free=True)).row.environment_id
     with step("execute"):
         command = ExecuteCommandRequest(
             environment_id=environment_id, command=f"python3 -c 'print(\"{token}\")' | tee result"

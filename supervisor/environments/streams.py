@@ -19,6 +19,27 @@ from supervisor.environments.sizes import require_at_most
 
 PART_BYTES = 2**20
 
+Receive = Callable[[int], Awaitable[bytes]]
+"""Gives that many bytes or a few more, and fewer only at the end."""
+Send = Callable[[bytes], Awaitable[None]]
+
+
+async def pass_on(
+    receive: Receive, size: int, sha256: str, write: Callable[[int, bytes], Awaitable[object]]
+) -> None:
+    """Give `write` each part with its offset, and raise unless they are the promised whole."""
+    digest = Digest()
+    while part := await receive(PART_BYTES):
+        offset = digest.size
+        await digest.add(part)
+        if digest.size > size:
+            raise errors.ChecksumMismatch(f"size: the body is longer than {size}")
+        await write(offset, part)
+    if (digest.size, digest.sha256) != (size, sha256):
+        raise errors.ChecksumMismatch(
+            f"sha256: the content has {digest.size} bytes, and their hash is {digest.sha256}"
+        )
+
 
 class FileStreams:
     def __init__(self, environment: Environment, max_bytes: int) -> None:
@@ -26,25 +47,19 @@ class FileStreams:
         self._max_bytes = max_bytes
 
     async def upload(
-        self, request: files.StreamUploadRequest, receive: Callable[[int], Awaitable[bytes]]
+        self, request: files.StreamUploadRequest, receive: Receive
     ) -> files.UploadFileResponse:
-        """`receive(n)` gives n bytes or a few more, and fewer only at the end."""
         require_at_most("size", request.size, self._max_bytes)
         asked = {"path": request.remote_path, "size": request.size}
-        upload, digest = {"upload": secrets.token_hex(8)}, Digest()
+        upload = {"upload": secrets.token_hex(8)}
+
+        async def write(offset: int, part: bytes) -> None:
+            await self._ask(operations.WRITE_PART, asked | upload | {"offset": offset}, part)
+
         try:
             # The empty first part finds a bad path or a lack of room before any content is read.
-            await self._ask(operations.WRITE_PART, asked | upload | {"offset": 0})
-            while part := await receive(PART_BYTES):
-                position = {"offset": digest.size}
-                await digest.add(part)
-                if digest.size > request.size:
-                    raise errors.ChecksumMismatch(f"size: the body is longer than {request.size}")
-                await self._ask(operations.WRITE_PART, asked | upload | position, part)
-            if (digest.size, digest.sha256) != (request.size, request.sha256):
-                raise errors.ChecksumMismatch(
-                    f"sha256: the body has {digest.size} bytes, and their hash is {digest.sha256}"
-                )
+            await write(0, b"")
+            await pass_on(receive, request.size, request.sha256, write)
             key = await once(
                 request.idempotency_key, operations.FINISH_UPLOAD, asked, request.sha256.encode()
             )
@@ -52,7 +67,7 @@ class FileStreams:
         finally:
             with trio.move_on_after(2, shield=True), contextlib.suppress(errors.ExecServiceError):
                 await self._ask(operations.DROP_UPLOAD, upload)
-        return files.UploadFileResponse(size=digest.size, sha256=digest.sha256)
+        return files.UploadFileResponse(size=request.size, sha256=request.sha256)
 
     async def describe(self, request: files.StreamDownloadRequest) -> FileFacts:
         limit = min(self._max_bytes, request.max_bytes or self._max_bytes)
@@ -61,9 +76,7 @@ class FileStreams:
         require_at_most(request.remote_path, facts.size, limit)
         return facts
 
-    async def download(
-        self, path: str, size: int, send: Callable[[bytes], Awaitable[None]]
-    ) -> None:
+    async def download(self, path: str, size: int, send: Send) -> None:
         for offset in range(0, size, PART_BYTES):
             wanted = min(PART_BYTES, size - offset)
             arguments = {"path": path, "offset": offset, "size": wanted}

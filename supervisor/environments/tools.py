@@ -1,6 +1,5 @@
 """The tools that work on a running environment. Each is a method, of its name, in one family."""
 
-from collections.abc import Sequence
 from typing import Any
 
 from gateway_client.contract.diagnostics import ResourceUsage
@@ -12,19 +11,25 @@ from supervisor.environments.commands import CommandTools
 from supervisor.environments.files import FileTools
 from supervisor.environments.sessions import SessionTools
 from supervisor.environments.settings import LimitSettings
+from supervisor.environments.shipping import Shipping
 
 
 class SandboxTools:
     def __init__(
-        self, sandbox: Sandbox, limits: LimitSettings, command_count: int, others: Sequence[object]
+        self,
+        sandbox: Sandbox,
+        limits: LimitSettings,
+        command_count: int,
+        shipping: Shipping,
+        deadline: object,
     ) -> None:
-        """`others` are the families that also change what is stored of the environment."""
+        self.shipping = shipping
         self.sandbox = sandbox
         self.commands = CommandTools(sandbox, limits, command_count)
         self.background = BackgroundTools(self.commands)
         self._families = (
             *(self.commands, FileTools(sandbox, limits), self.background),
-            *(SessionTools(self.commands), *others),
+            *(SessionTools(self.commands), shipping, deadline),
         )
 
     async def call(self, name: str, request: EnvironmentRequest) -> Any:

@@ -8,7 +8,7 @@ from gateway_client.contract.environments import OutputManifest, State
 from gateway_client.contract.errors import EnvironmentNotRunning
 from supervisor import states
 from supervisor.states import IllegalTransition
-from supervisor.store import audit, usage
+from supervisor.store import audit, usage, workdirs
 from supervisor.store.database import Transaction, where
 from supervisor.store.rows import EnvironmentRow, Launch, Occupant, StopOrder
 
@@ -35,6 +35,11 @@ def get(transaction: Transaction, environment_id: str) -> EnvironmentRow | None:
 def with_key(transaction: Transaction, user_id: str | None, key: str) -> EnvironmentRow | None:
     found = _select(transaction, "user_id = ? AND idempotency_key = ?", user_id, key)
     return next(iter(found), None)
+
+
+def in_scope(transaction: Transaction, user_id: str, scope_id: str) -> EnvironmentRow | None:
+    clause = "user_id = ? AND runtime_scope_id = ? AND finished_at IS NULL"
+    return next(iter(_select(transaction, clause, user_id, scope_id)), None)
 
 
 def unfinished(transaction: Transaction) -> list[EnvironmentRow]:
@@ -160,7 +165,7 @@ def transition(
 
 def make_ready(transaction: Transaction, spare: EnvironmentRow) -> EnvironmentRow:
     """A spare that was retired meanwhile stays so."""
-    stored = _existing(transaction, spare.environment_id)
+    stored = existing(transaction, spare.environment_id)
     is_wanted = stored.state == State.WARMING
     return transition(transaction, spare, State.WARM_IDLE, {}) if is_wanted else stored
 
@@ -168,7 +173,7 @@ def make_ready(transaction: Transaction, spare: EnvironmentRow) -> EnvironmentRo
 def claim(
     transaction: Transaction, environment_id: str, columns: Mapping[str, object]
 ) -> EnvironmentRow:
-    spare = _existing(transaction, environment_id)
+    spare = existing(transaction, environment_id)
     return transition(transaction, spare, State.WARM_BINDING, columns)
 
 
@@ -176,7 +181,7 @@ def retire(
     transaction: Transaction, environment_id: str, now: datetime, fault: str | None = None
 ) -> EnvironmentRow:
     """End a spare, unbilled. One that was claimed or ended meanwhile is left as it is."""
-    row = _existing(transaction, environment_id)
+    row = existing(transaction, environment_id)
     if row.state not in states.SPARE:
         return row
     target = State.FAILED if fault and row.state == State.WARMING else State.STOPPED
@@ -207,13 +212,17 @@ def finish(
     }
     stopped = transition(transaction, row, State.STOPPED, changes)
     usage.record(transaction, stopped, now)
+    if row.runtime_scope_id:
+        transaction.change("DELETE FROM exec_runs WHERE environment_id = ?", row.environment_id)
+    if row.workdir_id:
+        workdirs.forget_usage(transaction, row.workdir_id)
     if forced and order.given:
         entry = order.given.model_copy(update={"operation": "force_destroy", "created_at": now})
         audit.record(transaction, entry, artifacts_lost=loss is not None, reason=loss)
     return stopped
 
 
-def _existing(transaction: Transaction, environment_id: str) -> EnvironmentRow:
+def existing(transaction: Transaction, environment_id: str) -> EnvironmentRow:
     [row] = _select(transaction, "environment_id = ?", environment_id)
     return row
 

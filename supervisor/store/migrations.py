@@ -40,6 +40,12 @@ def m001_first_tables(database: Database) -> None:
     database.execute("INSERT INTO exec_instance VALUES (?)", [secrets.token_hex(6)])
 
 
+@migrations()
+def m002_workdirs(database: Database) -> None:
+    for statement in _WORKDIR_TABLES.split(";")[:-1]:
+        database.execute(statement)
+
+
 _FIRST_TABLES = """
 CREATE TABLE exec_instance (
     instance_id TEXT NOT NULL
@@ -188,4 +194,60 @@ CREATE TABLE exec_auth_nonces (
     PRIMARY KEY (user_id, nonce)
 ) WITHOUT ROWID;
 CREATE INDEX idx_auth_nonces_expires_at ON exec_auth_nonces (expires_at);
+"""
+
+_WORKDIR_TABLES = """
+ALTER TABLE exec_environments ADD COLUMN workdir_id TEXT;
+ALTER TABLE exec_environments ADD COLUMN runtime_scope_id TEXT;
+ALTER TABLE exec_environments ADD COLUMN pending_cleanup TEXT;
+ALTER TABLE exec_environments ADD COLUMN skills_json TEXT;
+CREATE INDEX idx_exec_env_workdir ON exec_environments (workdir_id)
+    WHERE workdir_id IS NOT NULL AND finished_at IS NULL;
+CREATE UNIQUE INDEX idx_exec_env_scope ON exec_environments (user_id, runtime_scope_id)
+    WHERE runtime_scope_id IS NOT NULL AND finished_at IS NULL;
+
+CREATE TABLE exec_runs (
+    environment_id TEXT NOT NULL,
+    run_id TEXT NOT NULL,
+    parent_run_id TEXT,
+    state TEXT NOT NULL,
+    PRIMARY KEY (environment_id, run_id)
+) WITHOUT ROWID;
+CREATE INDEX idx_runs_parent ON exec_runs (environment_id, parent_run_id);
+CREATE INDEX idx_runs_state ON exec_runs (state);
+
+CREATE TABLE exec_workdirs (
+    workdir_id TEXT PRIMARY KEY,
+    user_id TEXT NOT NULL,
+    name TEXT,
+    uid INTEGER NOT NULL CHECK (uid > 0),
+    quota_bytes INTEGER NOT NULL,
+    created_at TIMESTAMP NOT NULL,
+    state TEXT NOT NULL,
+    used_bytes INTEGER,
+    revision INTEGER NOT NULL,
+    idempotency_key TEXT,
+    request_fingerprint TEXT
+);
+CREATE INDEX idx_workdirs_user ON exec_workdirs (user_id, state);
+CREATE INDEX idx_workdirs_state ON exec_workdirs (state, used_bytes);
+CREATE UNIQUE INDEX idx_workdirs_idempotency ON exec_workdirs (user_id, idempotency_key)
+    WHERE idempotency_key IS NOT NULL;
+
+CREATE TABLE exec_bridge_keys (
+    workdir_id TEXT NOT NULL,
+    idempotency_key TEXT NOT NULL,
+    request_fingerprint TEXT NOT NULL,
+    answer_json TEXT NOT NULL,
+    created_at TIMESTAMP NOT NULL,
+    PRIMARY KEY (workdir_id, idempotency_key)
+);
+CREATE INDEX idx_bridge_keys_created ON exec_bridge_keys (created_at);
+
+CREATE TABLE exec_skill_grants (
+    user_id TEXT NOT NULL,
+    name TEXT NOT NULL,
+    version TEXT NOT NULL,
+    PRIMARY KEY (user_id, name)
+) WITHOUT ROWID;
 """

@@ -9,7 +9,8 @@ from pydantic import BaseModel, BeforeValidator, ConfigDict, Field
 
 from gateway_client.contract.admin.environments import EnvironmentDetail
 from gateway_client.contract.environments import DestroyOptions, InputObject, State
-from runtime.backend import Resources
+from gateway_client.contract.errors import ScopeCleanupPending, WrongFileMode
+from runtime.backend import Resources, WorkdirMount
 from runtime.egress.policy import Egress
 from supervisor.store.audit import Order
 from supervisor.store.published import Published
@@ -35,6 +36,7 @@ class Launch(BaseModel):
     egress: Egress = Egress()
     sync_interval_seconds: float | None = None
     published: Published = Field(default_factory=Published)
+    workdir: WorkdirMount | None = None
 
 
 class StopOrder(BaseModel):
@@ -106,6 +108,30 @@ class EnvironmentRow(Occupant):
     artifact_retry_count: int = 0
     next_retry_at: datetime | None = None
     artifacts_lost: bool = False
+    workdir_id: str | None = None
+    runtime_scope_id: str | None = None
+    pending_cleanup: Literal["commands", "environment"] | None = None
+    """What has to end because a root run has."""
+
+    @property
+    def is_fenced(self) -> bool:
+        """Its scope is closed: something of the last run may still be alive, or unsaved."""
+        if self.runtime_scope_id is None or self.finished_at:
+            return False
+        return bool(self.pending_cleanup or self.stop_reason)
+
+    def require_open_scope(self) -> None:
+        if self.is_fenced:
+            cause = f": {self.artifact_upload_error}" if self.artifact_upload_error else ""
+            raise ScopeCleanupPending(
+                f"runtime_scope_id: its last run is not cleaned up yet{cause}",
+                environment_id=self.environment_id,
+                state=self.state,
+            )
+
+    def require_publishing_for(self, output_paths: list[str]) -> None:
+        if self.workdir_id and output_paths:
+            raise WrongFileMode("output_paths: nothing is published from a workdir")
 
     @property
     def deadline(self) -> datetime:
@@ -131,5 +157,6 @@ class EnvironmentRow(Occupant):
         derived = {
             "runtime_seconds": self.runtime_seconds(now),
             "from_warm_pool": self.warm_last_used_at is not None,
+            "cleanup_pending": self.is_fenced,
         }
         return EnvironmentDetail.model_validate(dict(self) | derived)

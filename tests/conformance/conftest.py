@@ -76,6 +76,7 @@ def service(runtime, minio, store_relay, installs):
     settings = minio.settings(store_relay.url) | SETTINGS
     if name == "kubernetes":
         with Namespace() as namespace, PodDaemon(namespace, settings) as daemon:
+            namespace.share(daemon.folder / "workdirs")
             yield daemon
     else:
         daemon = Daemon(name, settings, account)

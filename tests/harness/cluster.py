@@ -37,12 +37,22 @@ class Namespace:
         return self
 
     def __exit__(self, *_):
-        kubectl("delete", "namespace", "--wait=false", self.name, self._system)
+        volumes = (f"pv/{each}-workdirs" for each in (self.name, self._system))
+        namespaces = (f"namespace/{each}" for each in (self.name, self._system))
+        kubectl("delete", "--wait=false", "--ignore-not-found", *namespaces, *volumes)
 
-    def apply(self, *manifests):
+    def share(self, folder):
+        """The shipped volume, over a folder that the test cluster's node has too."""
+        hard = '{"spec": {"hard": {"persistentvolumeclaims": "1"}}}'
+        self.kubectl("patch", "resourcequota", self.name, "--patch", hard)
+        allowed = "--output=jsonpath={.status.hard.persistentvolumeclaims}"
+        wait_for(lambda: self.kubectl("get", "resourcequota", self.name, allowed) == "1", "room")
+        self.apply("workdirs/volume", volume=folder)
+
+    def apply(self, *manifests, volume=None):
         text = "\n---\n".join((MANIFESTS / f"{name}.yaml").read_text() for name in manifests)
         text = text.replace("exec-sandboxes", self.name).replace("exec-system", self._system)
-        kubectl("apply", "--filename=-", input=text)
+        kubectl("apply", "--filename=-", input=text.replace("/var/lib/exec-workdirs", str(volume)))
 
     def kubectl(self, *arguments, **options):
         return kubectl("--namespace", self.name, *arguments, **options)
@@ -68,6 +78,7 @@ class PodDaemon(Daemon):
             # So that many Pods fit on one small node.
             "kubernetes.pods": {"cpu_request": 0.01, "disk_request": "1Mi"},
             "kubernetes.helper_cpu": 1,
+            "workdirs.claim": "workdirs",
         }
         super().__init__("process", own | (settings or {}))
         self.runtime, self.namespace = "kubernetes", namespace

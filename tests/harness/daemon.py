@@ -37,6 +37,7 @@ class Daemon:
         self.account = account or Account()
         self.folder = Path(tempfile.mkdtemp(prefix="exec-test-"))
         os.chown(self.folder, self.account.uid, -1)
+        (self.folder / "skills").mkdir()
         self.url = f"http://127.0.0.1:{(port := free_port())}"
         self.secret, self.admin_token = secrets.token_hex(16), secrets.token_hex(16)
         self.settings = {
@@ -50,6 +51,9 @@ class Daemon:
             "local.max_envs_per_user": 20,
             "local.min_free_bytes": "64Mi",
             "images.default": IMAGE,
+            "workdirs.root": "workdirs",
+            "workdirs.min_free_bytes": "64Mi",
+            "skills.root": "skills",
         }
         if runtime == "process" or self.account.uid:
             self.settings["local.accept_unenforced_limits"] = ["cpu", "memory"]

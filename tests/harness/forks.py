@@ -9,8 +9,8 @@ from multiprocessing.connection import wait
 
 from daemon.__main__ import main
 
-_CONTEXT = multiprocessing.get_context("forkserver")
-_CONTEXT.set_forkserver_preload(
+CONTEXT = multiprocessing.get_context("forkserver")
+CONTEXT.set_forkserver_preload(
     ["pytest", "daemon.cli.serve", "supervisor.objects.s3", "runtime.kubernetes.backend", __name__]
 )
 
@@ -20,7 +20,7 @@ class Fork:
 
     def __init__(self, arguments, cwd, env, log, prepare=None):
         self.args = [str(each) for each in arguments]
-        self._process = _CONTEXT.Process(target=_run, args=(self.args, cwd, env, log, prepare))
+        self._process = CONTEXT.Process(target=_run, args=(self.args, cwd, env, log, prepare))
         self._process.start()
         self.pid = self._process.pid
 

@@ -33,7 +33,27 @@ SOUND_FIELDS = {
     "sync_outputs": {},
     "add_inputs": {"input_objects": []},
     "extend_environment": {"max_runtime_seconds": 600},
+    "begin_run": {"run_id": "r"},
+    "end_run": {"run_id": "r"},
     "destroy_environment": {},
+}
+# The same for those that name a workdir.
+WORKDIR_FIELDS = {
+    "create_environment": {},
+    "get_workdir": {},
+    "list_workdir_files": {},
+    "glob_workdir_files": {"pattern": "*"},
+    "grep_workdir_files": {"pattern": "x"},
+    "preview_workdir_file": {"path": "/workspace/f"},
+    "download_workdir_file": {"path": "/workspace/f"},
+    "upload_workdir_file": {
+        "path": "/workspace/f",
+        "content_base64": "eA==",
+        "sha256": hashlib.sha256(b"x").hexdigest(),
+    },
+    "delete_workdir_file": {"path": "/workspace/f"},
+    "hash_workdir_files": {},
+    "delete_workdir": {},
 }
 
 

@@ -26,8 +26,14 @@ def deployed(tmp_path):
     )
     try:
         run(MANIFESTS / "up.sh", "current", env=os.environ | {"EXEC_MANIFESTS": str(copy)})
-        yield
+        yield copy
     finally:
+        kubectl(
+            "delete",
+            "--wait=false",
+            "--ignore-not-found",
+            f"--filename={copy}/workdirs/volume.yaml",
+        )
         kubectl("delete", *NAMESPACES, "--wait=false")
 
 
@@ -62,3 +68,17 @@ def test_it_passes_its_smoke_test_and_keeps_its_environments_when_its_pod_is_del
         ended = client.destroy_environment(env)
     assert (len(ended.artifacts), ended.usage.usage_estimated) == (1, False)
     kubectl(SYSTEM, "rollout", "status", "daemonset/exec-prepull", "--timeout=1m")
+
+    kustomization = deployed / "kustomization.yaml"
+    kustomization.write_text(kustomization.read_text().replace("# components", "components"))
+    run(MANIFESTS / "up.sh", "current", env=os.environ | {"EXEC_MANIFESTS": str(deployed)})
+    with connected() as client:
+        workdir = client.create_workdir(user_id="ada")
+        client.upload_workdir_file(workdir, "/workspace/d/f", b"given")
+        env = client.create_environment(
+            user_id="ada", thread_id="t1", workdir_id=workdir.workdir_id
+        )
+        assert client.execute_command(env, "umask 77; cat d/f > d/g; id -u").stdout[:1] == "6"
+        client.destroy_environment(env)
+        assert len(client.grep_workdir_files(workdir, "given").matches) == 2
+        client.delete_workdir(workdir)

@@ -91,6 +91,8 @@ class World:
             virtual_clock,
             config.limits,
             config.object_storage,
+            config.workdirs,
+            config.skills,
         )
         self.supervisor = Supervisor(config.supervisor)
         self.plane = ControlPlane(services, config.rules, self.supervisor)
@@ -107,7 +109,8 @@ class World:
         await self.start(**sections)
 
     async def create(self, user="ada", **fields):
-        return await self.plane.manager.create(auth_of(user), CreateEnvironmentRequest(**fields))
+        request = CreateEnvironmentRequest(**fields)
+        return (await self.plane.manager.create(auth_of(user), request)).row
 
     async def call(self, env, name, **fields):
         [tool] = [each for each in TOOLS if each.name == name]

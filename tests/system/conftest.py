@@ -7,7 +7,9 @@ from tests.harness.daemon import Daemon
 
 @pytest.fixture(scope="module")
 def shared_daemon():
-    with Daemon() as daemon:
+    with Daemon(
+        settings={"limits.search_timeout_seconds": 2, "cleanup.interval_seconds": 1}
+    ) as daemon:
         yield daemon
 
 

@@ -5,7 +5,7 @@ import pytest
 
 from gateway_client.contract.tools import TOOLS
 from tests.harness.daemon import memory_of, reset_peak_memory
-from tests.harness.requests import ODD_VALUES, SOUND_FIELDS, refusal
+from tests.harness.requests import ODD_VALUES, SOUND_FIELDS, WORKDIR_FIELDS, refusal
 
 MIB = 2**20
 
@@ -14,7 +14,11 @@ MIB = 2**20
 def test_no_value_in_any_field_gives_a_500(service, tool):
     sound = SOUND_FIELDS.get(tool.name, {})
     if tool.name in SOUND_FIELDS:
-        sound = sound | {"environment_id": service.create().environment_id}
+        sound = sound | {"environment_id": service.create(runtime_scope_id="s").environment_id}
+    elif "workdir" in tool.name and tool.name in WORKDIR_FIELDS:
+        workdir = service.client.create_workdir(user_id="ada")
+        service.client.upload_workdir_file(workdir, "/workspace/f", b"x")
+        sound = WORKDIR_FIELDS[tool.name] | {"workdir_id": workdir.workdir_id}
     for field in tool.request.model_fields:
         for value in ODD_VALUES:
             answer = service.post(tool.name, **sound | {field: value})

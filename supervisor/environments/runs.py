@@ -1,0 +1,104 @@
+"""Runs, and the fence that keeps a scope closed from the end of its root run until it is clean.
+
+The fence is in the database, and cleaning up can be repeated. So whatever interrupts a caller's
+own attempt, the cleanup worker finishes it.
+"""
+
+import contextlib
+
+import structlog
+import trio
+
+from gateway_client.contract import errors
+from gateway_client.contract.auth import Principal
+from gateway_client.contract.environments import State
+from gateway_client.contract.runs import (
+    BeginRunRequest,
+    BeginRunResponse,
+    EndRunRequest,
+    EndRunResponse,
+)
+from runtime import operations
+from runtime.parallel import for_each
+from supervisor.environments.environment import Environment
+from supervisor.environments.manager import ResourceManager
+from supervisor.environments.registry import Registry
+from supervisor.store import environments, runs
+from supervisor.store.database import Database
+from supervisor.store.rows import StopOrder
+
+_RETRIES_AT_ONCE = 16
+# The work belongs to the environment's own task, and goes on after this.
+_PATIENCE_SECONDS = 5
+
+log = structlog.get_logger()
+
+
+class Runs:
+    def __init__(self, database: Database, manager: ResourceManager, registry: Registry) -> None:
+        self._database = database
+        self._manager = manager
+        self._registry = registry
+
+    async def begin(self, auth: Principal, request: BeginRunRequest) -> BeginRunResponse:
+        environment = await self._manager.live(auth, request.environment_id)
+        if environment.stored_row.runtime_scope_id is None:
+            raise errors.InvalidRequest("environment_id: it was made without a runtime_scope_id")
+        environment.touch()
+        await self._database.transact(runs.begin, request)
+        return BeginRunResponse(run_id=request.run_id, parent_run_id=request.parent_run_id)
+
+    async def end(
+        self, auth: Principal, request: EndRunRequest, order: StopOrder
+    ) -> EndRunResponse:
+        row = await self._manager.look_up(auth, request.environment_id)
+        row.require_publishing_for(request.output_paths)
+        ending = await self._database.transact(runs.end, request, order)
+        row, environment = ending.row, self._registry.get(row.environment_id)
+        if environment and row.state == State.RUNNING:
+            environment.update(row)
+            environment.touch()
+        response = EndRunResponse(run_id=request.run_id, cancelled_run_ids=ending.cancelled)
+        if row.state == State.RUNNING and row.pending_cleanup != "environment":
+            assert environment
+            # If it is stopping by now, so are the commands.
+            with contextlib.suppress(errors.EnvironmentNotRunning):
+                await self._cancel_commands(environment)
+        elif ending.is_root:
+            response.ended = await self._manager.destroy(auth, row.environment_id, order)
+        return response
+
+    async def retry_cleanups(self) -> None:
+        due = await self._database.transact(runs.environments_to_clean)
+        unclean = [
+            each
+            for each in self._registry
+            if each.stored_row.environment_id in due or each.stored_row.is_fenced
+        ]
+        await for_each(unclean, self._retry, _RETRIES_AT_ONCE)
+
+    async def _retry(self, environment: Environment) -> None:
+        row = environment.stored_row
+        try:
+            with trio.move_on_after(_PATIENCE_SECONDS):
+                if row.state != State.RUNNING:
+                    environment.retry_upload()
+                elif row.pending_cleanup == "environment":
+                    *_, order = await self._database.transact(environments.load, row.environment_id)
+                    await environment.destroy(order)
+                else:
+                    await self._cancel_commands(environment)
+        except errors.ExecServiceError as error:
+            fields = {"error": error.message, **row.log_fields()}
+            log.warning("a scope is not cleaned up yet", operation="cleanup", **fields)
+
+    async def _cancel_commands(self, environment: Environment) -> None:
+        environment_id = environment.stored_row.environment_id
+        if run_ids := await self._database.transact(runs.cancelling, environment_id):
+            await environment.call(
+                lambda tools: tools.sandbox.ask(operations.CANCEL_RUNS, {"run_ids": run_ids}),
+                is_activity=False,
+            )
+            row = await self._database.transact(runs.mark_ended, environment_id, run_ids)
+            if row.state == State.RUNNING:
+                environment.update(row)

@@ -1,0 +1,1 @@
+"""The operator's skills: who has which, and their copies in sandboxes."""

@@ -1,0 +1,152 @@
+"""The statements on `exec_workdirs`, and on the keys of the bridge's changes."""
+
+from datetime import datetime
+from typing import Literal
+
+from pydantic import BaseModel
+
+from gateway_client.contract import errors
+from gateway_client.contract.workdirs import WorkdirInfo
+from supervisor.store import audit
+from supervisor.store.audit import Order
+from supervisor.store.database import Transaction
+
+_IS_IN_USE = "workdir_id = ? AND finished_at IS NULL"
+
+
+class WorkdirRow(BaseModel):
+    workdir_id: str
+    user_id: str
+    name: str | None
+    uid: int
+    quota_bytes: int
+    created_at: datetime
+    state: Literal["ACTIVE", "DELETING", "DELETED"] = "ACTIVE"
+    used_bytes: int | None = 0
+    """None from the end of an environment on it until it is measured again."""
+    revision: int = 0
+    """Counts those ends, so that a measurement which began before one is not stored."""
+    idempotency_key: str | None = None
+    request_fingerprint: str | None = None
+
+
+def insert(transaction: Transaction, row: WorkdirRow, max_per_user: int) -> WorkdirRow:
+    """A repeated request gives the earlier row."""
+    key = (row.user_id, row.idempotency_key)
+    for earlier in _select(transaction, "user_id = ? AND idempotency_key = ?", *key):
+        _require_same(earlier.request_fingerprint, row.request_fingerprint)
+        return earlier
+    if (count := len(of_user(transaction, row.user_id))) >= max_per_user:
+        raise errors.TooManyWorkdirs(
+            f"this user has {count} workdirs, which is the limit; delete one first"
+        )
+    transaction.insert("exec_workdirs", dict(row))
+    return row
+
+
+def owned(
+    transaction: Transaction, user_id: str, workdir_id: str, *, or_deleted: bool = False
+) -> WorkdirRow:
+    for row in _select(transaction, "workdir_id = ?", workdir_id):
+        if row.user_id != user_id:
+            raise errors.NotOwner("workdir_id: the workdir belongs to another user")
+        if row.state == "ACTIVE" or or_deleted:
+            return row
+    raise errors.WorkdirNotFound("workdir_id: there is no such workdir")
+
+
+def of_user(transaction: Transaction, user_id: str) -> list[WorkdirRow]:
+    return _select(transaction, "user_id = ? AND state = 'ACTIVE' ORDER BY created_at", user_id)
+
+
+def describe(transaction: Transaction, row: WorkdirRow) -> WorkdirInfo:
+    found = transaction.rows(
+        f"SELECT environment_id FROM exec_environments WHERE {_IS_IN_USE}", row.workdir_id
+    )
+    users = sorted(each["environment_id"] for each in found)
+    return WorkdirInfo.model_validate(dict(row) | {"environment_ids": users})
+
+
+def condemn(transaction: Transaction, user_id: str, workdir_id: str, order: Order) -> WorkdirRow:
+    """Admission reads the state in its own transaction, so no environment can slip in."""
+    row = owned(transaction, user_id, workdir_id, or_deleted=True)
+    if users := describe(transaction, row).environment_ids:
+        raise errors.WorkdirInUse(f"workdir_id: it is in use by {', '.join(users)}")
+    if row.state == "ACTIVE":
+        transaction.change(
+            "UPDATE exec_workdirs SET state = 'DELETING', idempotency_key = NULL"
+            " WHERE workdir_id = ?",
+            workdir_id,
+        )
+        audit.record(transaction, order)
+    return owned(transaction, user_id, workdir_id, or_deleted=True)
+
+
+def mark_deleted(transaction: Transaction, workdir_id: str) -> None:
+    transaction.change(
+        "UPDATE exec_workdirs SET state = 'DELETED' WHERE workdir_id = ?", workdir_id
+    )
+
+
+def needing_care(transaction: Transaction) -> list[WorkdirRow]:
+    return _select(transaction, "state = 'DELETING' OR (state = 'ACTIVE' AND used_bytes IS NULL)")
+
+
+def forget_usage(transaction: Transaction, workdir_id: str) -> None:
+    transaction.change(
+        "UPDATE exec_workdirs SET used_bytes = NULL, revision = revision + 1 WHERE workdir_id = ?",
+        workdir_id,
+    )
+
+
+def save_usage(transaction: Transaction, row: WorkdirRow, used_bytes: int) -> None:
+    transaction.change(
+        "UPDATE exec_workdirs SET used_bytes = ? WHERE workdir_id = ? AND revision = ?",
+        *(used_bytes, row.workdir_id, row.revision),
+    )
+
+
+def earlier_answer(
+    transaction: Transaction, workdir_id: str, key: str, fingerprint: str
+) -> str | None:
+    for found in transaction.rows(
+        "SELECT * FROM exec_bridge_keys WHERE workdir_id = ? AND idempotency_key = ?",
+        *(workdir_id, key),
+    ):
+        _require_same(found["request_fingerprint"], fingerprint)
+        return str(found["answer_json"])
+    return None
+
+
+def save_answer(
+    transaction: Transaction,
+    workdir_id: str,
+    key: str,
+    fingerprint: str,
+    answer: BaseModel,
+    now: datetime,
+) -> None:
+    transaction.change(
+        "INSERT INTO exec_bridge_keys VALUES (?, ?, ?, ?, ?)",
+        *(workdir_id, key, fingerprint, answer, now),
+    )
+
+
+def prune_keys(transaction: Transaction, cutoff: datetime, limit: int) -> int:
+    return transaction.change(
+        "DELETE FROM exec_bridge_keys WHERE rowid IN"
+        " (SELECT rowid FROM exec_bridge_keys WHERE created_at < ? LIMIT ?)",
+        *(cutoff, limit),
+    )
+
+
+def _require_same(earlier: str | None, fingerprint: str | None) -> None:
+    if earlier != fingerprint:
+        raise errors.IdempotencyKeyReused(
+            "idempotency_key was already used for a different request"
+        )
+
+
+def _select(transaction: Transaction, clause: str, *values: object) -> list[WorkdirRow]:
+    found = transaction.rows(f"SELECT * FROM exec_workdirs WHERE {clause}", *values)
+    return [WorkdirRow.model_validate(row) for row in found]

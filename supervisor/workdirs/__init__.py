@@ -1,0 +1,1 @@
+"""Live workdirs: their life, their quota, and the bridge to their files."""

@@ -1,0 +1,81 @@
+"""One workdir on the disk. All of it blocks.
+
+ROOT/ID/workspace     the files; all that a sandbox ever sees
+ROOT/ID/drafts        uploads that are under way
+ROOT/ID/workdir.json  whose it is, for an operator who has lost the database
+"""
+
+import contextlib
+import os
+import time
+from dataclasses import dataclass
+from pathlib import Path
+
+from gateway_client.contract.errors import ComputeUnavailable
+from runtime.agent.unlinked import Unlinked
+from runtime.backend import WorkdirMount
+from supervisor.disk import flush
+from supervisor.store.workdirs import WorkdirRow
+from supervisor.workdirs.settings import WorkdirSettings
+
+_FILES = "workspace"
+# No upload is silent for this long, so its daemon has died.
+_ABANDONED_SECONDS = 600
+
+
+@dataclass(frozen=True)
+class WorkdirFolder:
+    settings: WorkdirSettings
+    row: WorkdirRow
+
+    @property
+    def path(self) -> Path:
+        return self.settings.folder / self.row.workdir_id
+
+    @property
+    def drafts(self) -> Path:
+        return self.path / "drafts"
+
+    @property
+    def view(self) -> Unlinked:
+        return Unlinked(str(self.path), _FILES, self.row.uid if os.geteuid() == 0 else None)
+
+    @property
+    def mount(self) -> WorkdirMount:
+        row = self.row
+        return WorkdirMount(
+            folder=self.path / _FILES,
+            claim=self.settings.claim,
+            sub_path=f"{row.workdir_id}/{_FILES}",
+            uid=row.uid,
+            quota_bytes=row.quota_bytes,
+            used_bytes=row.used_bytes,
+        )
+
+    def create(self) -> None:
+        note, files = self.path / "workdir.json", self.path / _FILES
+        try:
+            self.settings.folder.mkdir(mode=0o700, parents=True, exist_ok=True)
+            for folder in (self.path, self.drafts, files):
+                folder.mkdir(mode=0o700)
+            files.chmod(0o755)
+            if (owner := self.view.owner) is not None:
+                os.chown(files, owner, owner)
+            told = {"workdir_id", "user_id", "name", "uid", "created_at"}
+            note.write_text(self.row.model_dump_json(include=told), encoding="utf-8")
+            for made in (note, files, self.path, self.path.parent):
+                flush(made)
+        except OSError as error:
+            raise ComputeUnavailable(f"workdirs.root cannot be used: {error.strerror}") from None
+
+    def drop_abandoned_drafts(self) -> None:
+        for draft in self.drafts.iterdir():
+            with contextlib.suppress(FileNotFoundError):
+                if draft.stat().st_mtime < time.time() - _ABANDONED_SECONDS:
+                    draft.unlink()
+
+
+def require_present(mount: WorkdirMount) -> None:
+    """A volume that is not mounted must not pass for an empty workdir."""
+    if not os.path.isdir(mount.folder):
+        raise ComputeUnavailable(f"{mount.sub_path} is not in workdirs.root; is that mounted?")

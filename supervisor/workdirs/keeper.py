@@ -1,0 +1,119 @@
+"""Makes, finds and deletes workdirs. Only an order to delete one ever removes its files."""
+
+import contextlib
+import hashlib
+import os
+import secrets
+from datetime import datetime
+
+import structlog
+import trio
+
+from gateway_client.contract import errors
+from gateway_client.contract.signing import canonical_json
+from gateway_client.contract.workdirs import CreateWorkdirRequest, WorkdirInfo, WorkdirStatus
+from runtime import layout
+from runtime.local.trees import delete_tree
+from runtime.parallel import for_each
+from supervisor import states
+from supervisor.environments.services import Services
+from supervisor.store import workdirs
+from supervisor.store.audit import Order
+from supervisor.store.rows import EnvironmentRow
+from supervisor.store.workdirs import WorkdirRow
+from supervisor.turns import Turns
+from supervisor.workdirs.folder import WorkdirFolder, require_present
+from supervisor.workdirs.quotas import Quotas
+from supervisor.workdirs.settings import WorkdirSettings
+
+_TENDED_AT_ONCE = 4
+
+log = structlog.get_logger()
+
+
+def new_row(
+    settings: WorkdirSettings, user_id: str, request: CreateWorkdirRequest, now: datetime
+) -> WorkdirRow:
+    workdir_id = f"wd_{secrets.token_hex(16)}"
+    return WorkdirRow(
+        workdir_id=workdir_id,
+        user_id=user_id,
+        name=request.name,
+        uid=os.geteuid() or layout.uid_of(workdir_id, settings.first_uid, settings.uid_count),
+        quota_bytes=min(request.quota_bytes or settings.quota, settings.quota),
+        created_at=now,
+        idempotency_key=request.idempotency_key,
+        request_fingerprint=hashlib.sha256(canonical_json(request.model_dump())).hexdigest(),
+    )
+
+
+class WorkdirKeeper:
+    def __init__(self, services: Services, quotas: Quotas) -> None:
+        self._database = services.database
+        self._clock = services.clock
+        self._settings = services.workdirs
+        self._quotas = quotas
+        self._removals = Turns()
+        self.needs_tending = trio.Event()
+
+    async def create(self, user_id: str, request: CreateWorkdirRequest) -> WorkdirInfo:
+        """The folder comes first, so that no row is ever without one."""
+        settings = self._settings
+        row = new_row(settings, user_id, request, self._clock())
+        folder, stored = WorkdirFolder(settings, row), None
+        path = folder.path
+        try:
+            await trio.to_thread.run_sync(folder.create)
+            stored = await self._database.transact(workdirs.insert, row, settings.max_per_user)
+        finally:
+            if stored is not row:
+                with contextlib.suppress(OSError):
+                    await delete_tree(path)
+        return await self._database.transact(workdirs.describe, stored)
+
+    async def of_user(self, user_id: str) -> list[WorkdirInfo]:
+        return await self._database.transact(
+            lambda t: [workdirs.describe(t, row) for row in workdirs.of_user(t, user_id)]
+        )
+
+    async def find(self, user_id: str, workdir_id: str) -> WorkdirFolder:
+        row = await self._database.transact_lightly(workdirs.owned, user_id, workdir_id)
+        folder = WorkdirFolder(self._settings, row)
+        await trio.to_thread.run_sync(require_present, folder.mount)
+        return folder
+
+    async def status(self, user_id: str, workdir_id: str) -> WorkdirStatus:
+        folder = await self.find(user_id, workdir_id)
+        used = await self._quotas.measure(folder)
+        info = await self._database.transact(workdirs.describe, folder.row)
+        return WorkdirStatus(used_bytes=used, **dict(info))
+
+    async def delete(self, user_id: str, workdir_id: str, order: Order) -> None:
+        """It is gone for every caller at the commit. Should removal fail, `tend` repeats it."""
+        await self._care_for(
+            await self._database.transact(workdirs.condemn, user_id, workdir_id, order)
+        )
+
+    def note_change(self, _: EnvironmentRow, row: EnvironmentRow) -> None:
+        if row.workdir_id and row.state in states.FINISHED:
+            self.needs_tending.set()
+
+    async def tend(self) -> None:
+        """Finish deletions, and measure what environments have left for the next one's start."""
+        self.needs_tending = trio.Event()
+        if self._settings.root:
+            rows = await self._database.transact(workdirs.needing_care)
+            await for_each(rows, self._care_for, _TENDED_AT_ONCE)
+
+    async def _care_for(self, row: WorkdirRow) -> None:
+        folder = WorkdirFolder(self._settings, row)
+        try:
+            if row.state == "ACTIVE":
+                await self._quotas.measure(folder)
+            elif row.state == "DELETING":
+                async with self._removals[row.workdir_id]:
+                    await delete_tree(folder.path)
+                await self._database.transact(workdirs.mark_deleted, row.workdir_id)
+        except (errors.ExecServiceError, OSError) as error:
+            fields = {"workdir_id": row.workdir_id, "error": str(error)}
+            log.warning("a workdir could not be tended", operation="workdirs", **fields)

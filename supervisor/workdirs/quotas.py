@@ -1,0 +1,69 @@
+"""Holds the bridge's uploads to a workdir's quota. Each sandbox's agent does so for its own."""
+
+import contextlib
+from collections import Counter
+from collections.abc import AsyncIterator
+
+from gateway_client.contract.paths import WORKSPACE
+from runtime.agent import confine
+from runtime.agent.disk import Allowance
+from supervisor.store import workdirs
+from supervisor.store.database import Database
+from supervisor.turns import Turns
+from supervisor.workdirs.errands import Errands
+from supervisor.workdirs.folder import WorkdirFolder
+
+_MAX_REMEMBERED = 1000
+
+
+class Quotas:
+    def __init__(self, database: Database, errands: Errands) -> None:
+        self._database = database
+        self._errands = errands
+        self._turns = Turns()
+        self._allowances: dict[str, Allowance] = {}
+        self._arriving: Counter[str] = Counter()
+
+    async def measure(self, folder: WorkdirFolder) -> int:
+        async with self._turns[folder.row.workdir_id]:
+            return await self._measure(folder, self._allowance(folder))
+
+    @contextlib.asynccontextmanager
+    async def reserved(self, folder: WorkdirFolder, size: int, path: str) -> AsyncIterator[None]:
+        """For the time of one upload, whose draft is not among the files that are measured."""
+        workdir_id = folder.row.workdir_id
+        async with self._turns[workdir_id]:
+            allowance = self._allowance(folder)
+            coming = size + self._arriving[workdir_id]
+            with confine.explained(path):
+                if allowance.is_stale or allowance.may_lack_room(coming):
+                    await self._measure(folder, allowance)
+                allowance.require(coming, path)
+            self._arriving[workdir_id] += size
+        try:
+            yield
+            # Others may have freed as much meanwhile, which would hide this from the estimate.
+            allowance.used += size
+        finally:
+            self._arriving -= Counter({workdir_id: size})
+
+    def _allowance(self, folder: WorkdirFolder) -> Allowance:
+        row = folder.row
+        allowance = self._allowances.pop(row.workdir_id, None)
+        allowance = allowance or Allowance("the workdir", str(folder.path))
+        allowance.quota, allowance.floor = row.quota_bytes, folder.settings.min_free_bytes
+        self._allowances[row.workdir_id] = allowance
+        if len(self._allowances) > _MAX_REMEMBERED:
+            del self._allowances[next(iter(self._allowances))]
+        return allowance
+
+    async def _measure(self, folder: WorkdirFolder, allowance: Allowance) -> int:
+        async def count() -> int:
+            row, arguments = folder.row, {"path": WORKSPACE}
+            found = await self._errands.run(row.user_id, folder.view, "measure", arguments)
+            return int(str(found["used_bytes"]))
+
+        with confine.explained("the workdir"):
+            await allowance.measure(count)
+        await self._database.transact_lightly(workdirs.save_usage, folder.row, allowance.used)
+        return allowance.used

@@ -1,0 +1,76 @@
+"""One upload into a workdir: a draft that no sandbox can see, which then takes its place."""
+
+import contextlib
+import os
+import secrets
+from collections.abc import Iterator
+
+from gateway_client.contract.errors import FileExists
+from runtime.agent import confine
+from runtime.agent.files import mode_to_keep
+from supervisor.workdirs.folder import WorkdirFolder
+
+
+class Draft:
+    """Its methods block."""
+
+    def __init__(self, folder: WorkdirFolder, path: str, overwrite: bool) -> None:
+        self._folder = folder
+        self._view = folder.view
+        self._path = path
+        self._overwrite = overwrite
+        self._own_path = folder.drafts / secrets.token_hex(12)
+
+    def begin(self) -> None:
+        """Finds a bad path before any content is read."""
+        with confine.explained(self._path):
+            with contextlib.suppress(FileNotFoundError), self._place(create=False) as place:
+                self._mode_at(*place)
+            self._folder.drop_abandoned_drafts()
+            self._own_path.touch(0o600)
+
+    def append(self, part: bytes) -> None:
+        with confine.explained(self._path), self._own_path.open("ab") as file:
+            file.write(part)
+
+    def publish(self) -> None:
+        """It is on the disk afterwards, since a caller may then delete its own copy."""
+        with (
+            confine.explained(self._path),
+            self._place(create=True) as (directory, name),
+            self._own_path.open("rb") as file,
+        ):
+            os.fchmod(file.fileno(), self._mode_at(directory, name))
+            if (owner := self._view.owner) is not None:
+                os.fchown(file.fileno(), owner, owner)
+            os.fsync(file.fileno())
+            try:
+                (os.rename if self._overwrite else os.link)(
+                    self._own_path, name, dst_dir_fd=directory
+                )
+            except FileExistsError:
+                raise self._is_taken() from None
+            flushed = confine.open_folder(directory, ".")
+            try:
+                os.fsync(flushed)
+            finally:
+                os.close(flushed)
+
+    def drop(self) -> None:
+        with contextlib.suppress(OSError):
+            self._own_path.unlink()
+
+    @contextlib.contextmanager
+    def _place(self, create: bool) -> Iterator[tuple[int, str]]:
+        real = self._view.resolve(self._path)
+        with confine.parent_of(real, create=create, view=self._view) as place:
+            yield place
+
+    def _mode_at(self, directory: int, name: str) -> int:
+        mode = mode_to_keep(directory, name)
+        if mode is not None and not self._overwrite:
+            raise self._is_taken()
+        return 0o644 if mode is None else mode & 0o777
+
+    def _is_taken(self) -> FileExists:
+        return FileExists(f"{self._path} exists; pass overwrite to replace it")
