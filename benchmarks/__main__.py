@@ -15,6 +15,7 @@ from benchmarks.gateway import gateway_growth, store_artifacts
 from benchmarks.latency import command_latency, other_ways_to_run
 from benchmarks.memory import GIB, round_trip_growth
 from benchmarks.timing import meets
+from benchmarks.workdirs import workdir_start
 from tests.harness.cluster import Namespace, PodDaemon
 from tests.harness.daemon import Daemon
 from tests.harness.installs import Account
@@ -44,6 +45,11 @@ def kubernetes(minio: Minio) -> Iterator[bool]:
         yield asyncio.run(creation_latency(pods))
 
 
+def workdirs(minio: Minio) -> Iterator[bool]:
+    with Daemon("podman", minio.settings(), Account()) as service:
+        yield asyncio.run(workdir_start(service))
+
+
 def gateway(minio: Minio) -> Iterator[bool]:
     artifacts = store_artifacts(minio)
     with Postgres() as postgres:
@@ -52,11 +58,11 @@ def gateway(minio: Minio) -> Iterator[bool]:
     yield asyncio.run(gateway_growth(files.__next__, minio, artifacts))
 
 
-BENCHMARKS = {each.__name__: each for each in (podman, gateway, kubernetes)}
+BENCHMARKS = {each.__name__: each for each in (podman, workdirs, gateway, kubernetes)}
 
 if unknown := set(sys.argv[1:]) - BENCHMARKS.keys():
     sys.exit(f"there is no benchmark {min(unknown)}; there are {', '.join(BENCHMARKS)}")
-names = sys.argv[1:] or ["podman", "gateway"]
+names = sys.argv[1:] or ["podman", "workdirs", "gateway"]
 with tempfile.TemporaryDirectory() as folder, Minio(Path(folder)) as store:
     met = [each for name in names for each in BENCHMARKS[name](store)]
 sys.exit(not all(met))

@@ -6,7 +6,7 @@ It imports nothing else of the project, and works under asyncio, under Trio and 
 from importlib import import_module
 from typing import TYPE_CHECKING
 
-from gateway_client.client.handles import Environment, EnvironmentRef, Job
+from gateway_client.client.handles import Environment, EnvironmentRef, Job, Run, Workdir, WorkdirRef
 from gateway_client.contract import errors
 from gateway_client.contract.admin import routes
 from gateway_client.contract.environments import Artifact, InputObject, State
@@ -43,9 +43,12 @@ __all__ = [
     "ExecServiceError",
     "InputObject",
     "Job",
+    "Run",
     "S3Objects",
     "State",
     "SyncComputeClient",
+    "Workdir",
+    "WorkdirRef",
     "errors",
     "routes",
 ]

@@ -21,10 +21,19 @@ def main() -> None:
     bring = commands.add_parser("import", help="store the files of an existing data folder")
     bring.add_argument("folder", type=Path, help="holds USER/THREAD/... and USER/__global__/...")
     bring.add_argument("--dry-run", action="store_true", help="only list what would be imported")
+    move = commands.add_parser("import-workdir", help="move a thread's files into a new workdir")
+    move.add_argument("user_id")
+    move.add_argument("thread_id")
+    move.add_argument("--dry-run", action="store_true", help="only list what would be copied")
+    move.add_argument(
+        "--remove-objects", action="store_true", help="once it is live, delete the stored copies"
+    )
     arguments = parser.parse_args()
     try:
         if arguments.command == "import":
             is_done = _import(arguments.folder, arguments.dry_run)
+        elif arguments.command == "import-workdir":
+            is_done = _import_workdir(arguments)
         else:
             is_done = _move_local() if arguments.command == "move-local" else bool(_open())
     except ImportError as error:
@@ -73,6 +82,21 @@ def _import(folder: Path, is_dry_run: bool) -> bool:
     return not outcomes["left out"]
 
 
+def _import_workdir(arguments: argparse.Namespace) -> bool:
+    from gateway_client.client.blocking import SyncComputeClient
+    from gateway_client.gateway.importer import Importer
+    from gateway_client.storage.places import Scope
+
+    scope, is_dry_run = Scope(arguments.user_id, arguments.thread_id), arguments.dry_run
+    with SyncComputeClient.from_env() as client:
+        importer = Importer(_open(), client, scope, _say)
+        report = importer.run(dry_run=is_dry_run, remove_objects=arguments.remove_objects)
+    removed = f"{report.removed_count} objects {'to remove' if is_dry_run else 'removed'}"
+    state = f"its workdir is {report.workdir_id}" if report.workdir_id else "nothing was changed"
+    _say(f"{report.file_count} files, {report.total_bytes} bytes, {removed}; {state}")
+    return True
+
+
 def _move_local() -> bool:
     contents = _open()
     if contents.settings.storage_backend == "local":
@@ -91,4 +115,6 @@ def _move_local() -> bool:
 
 
 def _say(line: str) -> None:
-    print("".join(each if each.isprintable() else ascii(each)[1:-1] for each in line), flush=True)
+    shown = "".join(each if each.isprintable() else ascii(each)[1:-1] for each in line)
+    # In one write, since threads share it.
+    print(f"{shown}\n", end="", flush=True)

@@ -1,4 +1,5 @@
 """A small web Gateway: upload files, run a turn, download the results, see the balance.
+A thread that is made live shows its files as they are written.
 
 It has one user and no login, so it listens only on loopback. `scripts/example-gateway` starts it.
 """
@@ -6,12 +7,14 @@ It has one user and no login, so it listens only on loopback. `scripts/example-g
 import os
 from collections.abc import AsyncIterator
 from dataclasses import asdict
+from tempfile import TemporaryDirectory, TemporaryFile
 from urllib.parse import quote
 
+import anyio
 from quart import Quart, Response, request
 from quart.typing import ResponseReturnValue
 
-from gateway_client import ExecServiceError, errors
+from gateway_client import ExecServiceError, WorkdirRef, errors
 from gateway_client.gateway import AdminRoutes, Gateway
 
 USER = "demo"
@@ -44,6 +47,21 @@ async def explain(error: ExecServiceError) -> ResponseReturnValue:
     return {"error": error.message, "code": error.code}, error.status
 
 
+async def live(thread_id: str) -> WorkdirRef:
+    if workdir := await gateway.workdirs.find(USER, thread_id):
+        return workdir
+    raise errors.WorkdirNotFound("this thread is not live")
+
+
+def attachment(path: str, size: int, content: AsyncIterator[bytes]) -> Response:
+    """Never inline: a page that user code made must not run on this origin."""
+    headers = {
+        "Content-Disposition": f"attachment; filename*=UTF-8''{quote(path.rpartition('/')[2])}",
+        "Content-Length": str(size),
+    }
+    return Response(content, headers=headers, mimetype="application/octet-stream")
+
+
 @app.get("/")
 async def page() -> Response:
     return await app.send_static_file("index.html")
@@ -51,25 +69,64 @@ async def page() -> Response:
 
 @app.put("/threads/<thread_id>/files/<path:path>")
 async def upload(thread_id: str, path: str) -> ResponseReturnValue:
+    if workdir := await gateway.workdirs.find(USER, thread_id):
+        with TemporaryFile() as file:
+            async for chunk in request.body:
+                file.write(chunk)
+            return dict(
+                await gateway.compute.upload_workdir_file(workdir, f"/workspace/{path}", file)
+            )
     return asdict(await gateway.storage.put_file(USER, path, request.body, thread_id=thread_id))
 
 
 @app.get("/threads/<thread_id>/files")
 async def list_files(thread_id: str) -> ResponseReturnValue:
-    return {"files": await gateway.storage.list_files(USER, thread_id)}
+    is_live = await gateway.workdirs.find(USER, thread_id) is not None
+    return {"files": await gateway.storage.list_files(USER, thread_id), "live": is_live}
 
 
 @app.get("/files/<file_id>")
 async def download(file_id: str) -> ResponseReturnValue:
-    """Always as an attachment: a page that user code made must not run on this origin."""
     record = await gateway.storage.get_file(file_id, USER)
-    name = quote(record.logical_path.rpartition("/")[2])
-    headers = {
-        "Content-Disposition": f"attachment; filename*=UTF-8''{name}",
-        "Content-Length": str(record.size_bytes),
-    }
     content = await gateway.storage.open_read(file_id, USER)
-    return Response(content, headers=headers, mimetype="application/octet-stream")
+    return attachment(record.logical_path, record.size_bytes, content)
+
+
+@app.post("/threads/<thread_id>/live")
+async def make_live(thread_id: str) -> ResponseReturnValue:
+    if not request.is_json:
+        raise errors.InvalidRequest("send {} as JSON")
+    return asdict(await gateway.workdirs.import_thread(USER, thread_id))
+
+
+@app.get("/threads/<thread_id>/live/folder")
+async def live_folder(thread_id: str) -> ResponseReturnValue:
+    listing = await gateway.compute.list_workdir_files(await live(thread_id), request.args["path"])
+    return listing.model_dump(mode="json")
+
+
+@app.get("/threads/<thread_id>/live/preview")
+async def live_preview(thread_id: str) -> ResponseReturnValue:
+    shown = await gateway.compute.preview_workdir_file(await live(thread_id), request.args["path"])
+    return shown.model_dump(mode="json")
+
+
+@app.get("/threads/<thread_id>/live/file")
+async def live_file(thread_id: str) -> ResponseReturnValue:
+    path = request.args["path"]
+    with TemporaryDirectory() as folder:
+        await gateway.compute.save_workdir_file(await live(thread_id), path, f"{folder}/copy")
+        size, copy = (
+            os.stat(f"{folder}/copy").st_size,
+            await anyio.open_file(f"{folder}/copy", "rb"),
+        )
+
+    async def content() -> AsyncIterator[bytes]:
+        async with copy:
+            while block := await copy.read(2**20):
+                yield block
+
+    return attachment(path, size, content())
 
 
 @app.post("/threads/<thread_id>/turns")

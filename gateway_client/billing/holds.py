@@ -135,9 +135,13 @@ def extend(
     pricing: Pricing,
     earlier: BudgetSnapshot,
     seconds: int,
+    used: int,
     now: datetime,
 ) -> BudgetSnapshot:
-    """A new preflight for a turn that is running. It keeps the prices that it began with."""
+    """A new preflight for an environment that is running. It keeps the prices that it began with.
+
+    The plan's limit is for one turn, so it leaves out the `used` seconds of earlier ones.
+    """
     claims, plan = claims_of(connection, account.uid), account.plan_at(now)
     if (own := claims.pop(earlier.hold_id, None)) is None:
         raise ComputeQuotaExceeded("this turn's hold has lapsed; begin another turn")
@@ -146,11 +150,11 @@ def extend(
     free, cash = account.compute_minutes_remaining, account.cash_balance
     ceiling = pricing.plan(plan).max_runtime_seconds
     affordable = 60 * bisect.bisect_right(
-        range(1, math.ceil(ceiling / 60) + 1),
+        range(1, math.ceil((used + ceiling) / 60) + 1),
         cash,
         key=lambda minutes: worst_cost([*claims.values(), replace(own, minutes=minutes)], free),
     )
-    granted = min(seconds, ceiling, affordable)
+    granted = min(used + seconds, used + ceiling, affordable)
     if granted <= earlier.effective_max_runtime_seconds:
         raise ComputeQuotaExceeded(
             f"the {plan} plan allows a turn {ceiling} s, and the balance covers {affordable} s"

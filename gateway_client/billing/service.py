@@ -31,6 +31,8 @@ from gateway_client.database.names import check_id, check_text
 T = TypeVar("T")
 Amount = Decimal | int | str
 
+SHORTEST_TURN_SECONDS = 60
+
 log = logging.getLogger(__name__)
 
 
@@ -119,14 +121,19 @@ class Billing:
         return await self._with(user_id, work)
 
     async def extend_hold(
-        self, user_id: str, budget: BudgetSnapshot, max_runtime_seconds: int
+        self,
+        user_id: str,
+        budget: BudgetSnapshot,
+        max_runtime_seconds: int,
+        *,
+        used_seconds: int = 0,
     ) -> BudgetSnapshot:
         """Hold as much of a longer turn as is allowed. If that is no more, ComputeQuotaExceeded."""
         seconds = check_runtime(max_runtime_seconds)
 
         def work(held: Subscription) -> BudgetSnapshot:
             return holds.extend(
-                held.connection, held.account, held.pricing, budget, seconds, held.now
+                held.connection, held.account, held.pricing, budget, seconds, used_seconds, held.now
             )
 
         return await self._with(user_id, work)
@@ -219,7 +226,7 @@ class Billing:
 
 
 def check_runtime(seconds: int) -> int:
-    if not (type(seconds) is int and 60 <= seconds <= LONGEST_RUN_SECONDS):
+    if not (type(seconds) is int and SHORTEST_TURN_SECONDS <= seconds <= LONGEST_RUN_SECONDS):
         raise InvalidRequest("max_runtime_seconds: must be a whole number, at least 60")
     return seconds
 

@@ -16,12 +16,13 @@ from gateway_client.client.commands import CommandCalls
 from gateway_client.client.connections import Connections
 from gateway_client.client.environ import objects_from, required, tls_from
 from gateway_client.client.files import FileCalls
-from gateway_client.client.handles import Environment, EnvironmentRef, Job
+from gateway_client.client.handles import Environment, EnvironmentRef, Job, Run
 from gateway_client.client.io import AsyncIo, BlockingIo
 from gateway_client.client.jobs import JobRunner
 from gateway_client.client.session import TRANSFER_SECONDS, Session
 from gateway_client.client.transfers import Inputs, LocalPath, Progress, Transfers
-from gateway_client.contract import diagnostics, environments, tokens, tools
+from gateway_client.client.workdirs import WorkdirCalls
+from gateway_client.contract import diagnostics, environments, runs, tokens, tools
 from gateway_client.contract.egress import EgressPolicy
 from gateway_client.contract.environments import Artifact, BackendPolicy, InputObject
 from gateway_client.objects.store import Objects
@@ -39,9 +40,19 @@ class CreateOptions(TypedDict, total=False):
     egress_policy: EgressPolicy | None
     egress_allowlist: list[str] | None
     sync_interval_seconds: float | None
+    workdir_id: str | None
+    runtime_scope_id: str | None
 
 
-class ComputeClient(AdminCalls, CommandCalls, FileCalls):
+class EndOptions(TypedDict, total=False):
+    persist_outputs: bool
+    output_paths: list[str] | None
+    allow_partial: bool
+    force_destroy: bool
+    keep_environment: bool
+
+
+class ComputeClient(AdminCalls, CommandCalls, FileCalls, WorkdirCalls):
     """For asyncio and Trio. Keep one for the life of the program: it holds its connections open.
 
     A call that finds the service unreachable or unavailable is retried for `retry_seconds`, under
@@ -183,9 +194,13 @@ class ComputeClient(AdminCalls, CommandCalls, FileCalls):
         return await self._call(tools.DESTROY_ENVIRONMENT, environment, fields, TRANSFER_SECONDS)
 
     async def sync_outputs(
-        self, environment: EnvironmentRef, *, output_paths: list[str] | None = None
+        self,
+        environment: EnvironmentRef,
+        *,
+        output_paths: list[str] | None = None,
+        report_deletions: bool = False,
     ) -> environments.SyncOutputsResponse:
-        fields = {"output_paths": output_paths}
+        fields = {"output_paths": output_paths, "report_deletions": report_deletions}
         return await self._call(tools.SYNC_OUTPUTS, environment, fields, TRANSFER_SECONDS)
 
     async def add_inputs(
@@ -194,12 +209,14 @@ class ComputeClient(AdminCalls, CommandCalls, FileCalls):
         input_objects: Sequence[InputObject],
         *,
         overwrite: bool = False,
+        removed_paths: Sequence[str] = (),
         idempotency_key: str | None = None,
     ) -> environments.AddInputsResponse:
         """The signed object scope is exactly these inputs."""
         fields = {
             "input_objects": [*input_objects],
             "overwrite": overwrite,
+            "removed_paths": [*removed_paths],
             "idempotency_key": idempotency_key,
         }
         scope = {"read": [item.object_key for item in input_objects]}
@@ -216,6 +233,28 @@ class ComputeClient(AdminCalls, CommandCalls, FileCalls):
     ) -> environments.ExtendEnvironmentResponse:
         fields = {"max_runtime_seconds": max_runtime_seconds, "budget_snapshot": budget_snapshot}
         return await self._call(tools.EXTEND_ENVIRONMENT, environment, fields)
+
+    async def begin_run(
+        self,
+        environment: EnvironmentRef,
+        *,
+        run_id: str | None = None,
+        parent_run_id: str | None = None,
+    ) -> Run:
+        """Given a Run, it begins a child of that."""
+        if isinstance(environment, Run):
+            parent_run_id = parent_run_id or environment.run_id
+        fields = {
+            "run_id": run_id or f"run_{secrets.token_hex(12)}",
+            "parent_run_id": parent_run_id,
+        }
+        begun = await self._call(tools.BEGIN_RUN, environment, fields)
+        owner = (environment.user_id, environment.thread_id)
+        return Run(environment.environment_id, *owner, begun.run_id)
+
+    async def end_run(self, run: Run, **options: Unpack[EndOptions]) -> runs.EndRunResponse:
+        fields = {"run_id": run.run_id, **options}
+        return await self._call(tools.END_RUN, run, fields, TRANSFER_SECONDS)
 
     def mcp_token(
         self, *, user_id: str, thread_id: str, lifetime_seconds: int = 3600, **terms: Any

@@ -3,29 +3,20 @@
 import base64
 import contextlib
 import hashlib
-from collections.abc import Callable, Mapping
 from io import BytesIO
 from pathlib import Path
-from typing import TypeVar
 
-from gateway_client.client.calls import ToolCalls
+from gateway_client.client.calls import STREAM_FROM_BYTES, ToolCalls
 from gateway_client.client.handles import EnvironmentRef
-from gateway_client.client.session import TRANSFER_SECONDS, Session
+from gateway_client.client.session import TRANSFER_SECONDS
 from gateway_client.client.streams import Stream
 from gateway_client.client.transfers import LocalPath
 from gateway_client.contract import files, tools
 from gateway_client.contract.errors import ChecksumMismatch, FileTooLarge, InvalidRequest
 from gateway_client.contract.paths import WORKSPACE
 
-_STREAM_FROM_BYTES = 2**20
-
-T = TypeVar("T")
-U = TypeVar("U")
-
 
 class FileCalls(ToolCalls):
-    _stream_session: Session
-
     async def read_file(
         self, environment: EnvironmentRef, path: str, *, offset: int = 0, limit: int | None = None
     ) -> files.ReadFileResponse:
@@ -40,7 +31,7 @@ class FileCalls(ToolCalls):
         *,
         idempotency_key: str | None = None,
     ) -> files.WriteFileResponse:
-        if len(content) > _STREAM_FROM_BYTES:
+        if len(content) > STREAM_FROM_BYTES:
             try:
                 encoded = content.encode()
             except UnicodeEncodeError as error:
@@ -102,9 +93,13 @@ class FileCalls(ToolCalls):
         """A local file, or more than 1 MiB of bytes, is streamed."""
         fields = {"remote_path": remote_path, "idempotency_key": idempotency_key}
         if isinstance(content, Path):
-            return await self._stream(environment, fields, Stream.upload_from, content)
-        if len(content) > _STREAM_FROM_BYTES:
-            return await self._stream(environment, fields, Stream.upload, BytesIO(content))
+            return await self._stream(
+                tools.STREAM_UPLOAD, environment, fields, Stream.upload_from, content
+            )
+        if len(content) > STREAM_FROM_BYTES:
+            return await self._stream(
+                tools.STREAM_UPLOAD, environment, fields, Stream.upload, BytesIO(content)
+            )
         fields["content_base64"] = base64.b64encode(content).decode()
         fields["sha256"] = hashlib.sha256(content).hexdigest()
         return await self._call(tools.UPLOAD_FILE, environment, fields)
@@ -123,7 +118,11 @@ class FileCalls(ToolCalls):
                 return content
         streamed = BytesIO()
         await self._stream(
-            environment, {**fields, "max_bytes": max_bytes}, Stream.download, streamed
+            tools.STREAM_DOWNLOAD,
+            environment,
+            {**fields, "max_bytes": max_bytes},
+            Stream.download,
+            streamed,
         )
         return streamed.getvalue()
 
@@ -132,7 +131,9 @@ class FileCalls(ToolCalls):
     ) -> None:
         """`local_path` is replaced only once the whole file has arrived."""
         fields = {"remote_path": remote_path}
-        await self._stream(environment, fields, Stream.download_to, Path(local_path))
+        await self._stream(
+            tools.STREAM_DOWNLOAD, environment, fields, Stream.download_to, Path(local_path)
+        )
 
     async def delete_file(
         self,
@@ -161,18 +162,3 @@ class FileCalls(ToolCalls):
             "idempotency_key": idempotency_key,
         }
         return await self._call(tools.MOVE_FILE, environment, fields, TRANSFER_SECONDS)
-
-    async def _stream(
-        self,
-        environment: EnvironmentRef,
-        fields: Mapping[str, object],
-        transfer: Callable[[Stream, U], T],
-        local: U,
-    ) -> T:
-        auth = {"user_id": environment.user_id, "thread_id": environment.thread_id}
-        fields = {"environment_id": environment.environment_id, **fields}
-        stream = Stream(self._stream_session, auth, fields)
-        try:
-            return await self._session.io.run_blocking(lambda: transfer(stream, local))
-        finally:
-            stream.abandoned.set()

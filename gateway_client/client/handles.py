@@ -1,4 +1,4 @@
-"""What a caller holds to name an environment."""
+"""What a caller holds to name an environment, a run or a workdir."""
 
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -7,6 +7,10 @@ from gateway_client.contract.environments import (
     CreateEnvironmentResponse,
     DestroyEnvironmentResponse,
 )
+from gateway_client.contract.workdirs import WorkdirInfo
+
+NO_THREAD = "-"
+"""Every call names a thread, though workdirs and skills are the user's."""
 
 
 @dataclass
@@ -24,6 +28,13 @@ class Environment(EnvironmentRef):
 
 
 @dataclass
+class Run(EnvironmentRef):
+    """Calls made with it belong to the run, and are refused once that has ended."""
+
+    run_id: str
+
+
+@dataclass
 class Job(Environment):
     files: list[Path] = field(default_factory=list)
     """The artifacts on the local disk, once the `with` block has ended."""
@@ -34,3 +45,18 @@ class Job(Environment):
         if self.ended is None:
             raise RuntimeError("a job has its result only after its `with` block")
         return self.ended
+
+
+@dataclass
+class WorkdirRef:
+    """Enough to use a workdir from any process. Without an id, it reaches only /skills."""
+
+    workdir_id: str | None
+    user_id: str
+    thread_id: str = NO_THREAD
+
+
+@dataclass
+class Workdir(WorkdirRef):
+    workdir_id: str
+    created: WorkdirInfo = field(kw_only=True)

@@ -3,13 +3,13 @@
 import secrets
 import threading
 from collections.abc import Callable, Sequence
-from typing import Unpack
+from typing import Any, Unpack
 
 from gateway_client.client.blocking import SyncComputeClient
 from gateway_client.client.compute import CreateOptions
-from gateway_client.client.handles import EnvironmentRef
-from gateway_client.contract.environments import InputObject
-from gateway_client.contract.errors import EnvironmentNotRunning
+from gateway_client.client.handles import EnvironmentRef, Run
+from gateway_client.contract.environments import DestroyEnvironmentResponse, InputObject
+from gateway_client.contract.errors import EnvironmentNotRunning, ScopeBusy
 
 
 class LazyEnvironment:
@@ -24,9 +24,13 @@ class LazyEnvironment:
         input_objects: Sequence[InputObject] = (),
         idempotency_key: str | None = None,
         before_create: Callable[[], None] = lambda: None,
+        is_exclusive: bool = False,
         **options: Unpack[CreateOptions],
     ) -> None:
+        """If `is_exclusive`, it joins no other's environment, and begins a root run at once."""
         self.client = client
+        self._is_exclusive = is_exclusive
+        self._run_id = f"run_{secrets.token_hex(12)}"
         self.key = idempotency_key or secrets.token_hex(16)
         self._owner = {"user_id": user_id, "thread_id": thread_id}
         self._inputs = input_objects
@@ -41,23 +45,55 @@ class LazyEnvironment:
         """Calls that found compute unavailable, as counted by whoever made them."""
 
     def get(self) -> EnvironmentRef:
-        with self._lock:
-            if self._is_closed:
-                raise EnvironmentNotRunning("this turn's environment has ended")
-            if self.made is None:
-                self._before_create()
-                self.was_asked_for = True
-                self.made = self.client.create_environment(
-                    user_id=self._owner["user_id"],
-                    thread_id=self._owner["thread_id"],
-                    input_objects=self._inputs,
-                    idempotency_key=self.key,
-                    **self._options,
-                )
-            return self.made
+        return self._get(as_run=self._is_exclusive)
+
+    def child(self) -> "LazyEnvironment":
+        """A child run in the same environment, which needs a `runtime_scope_id`."""
+        return _LazyChild(self)
 
     def close(self) -> EnvironmentRef | None:
         """Wait for a create that is under way, and allow no other."""
         self._is_closed = True
         with self._lock:
             return self.made
+
+    def end(self, **order: Any) -> DestroyEnvironmentResponse | None:
+        """As `destroy_environment`. A child only ends its run."""
+        made = self.close()
+        return self.client.destroy_environment(made, **order) if made else None
+
+    def _get(self, as_run: bool) -> EnvironmentRef:
+        with self._lock:
+            if self._is_closed:
+                raise EnvironmentNotRunning("this turn's environment has ended")
+            self.made = self.made or self._make()
+            if as_run and not isinstance(self.made, Run):
+                self.made = self.client.begin_run(self.made, run_id=self._run_id)
+            return self.made
+
+    def _make(self) -> EnvironmentRef:
+        self._before_create()
+        self.was_asked_for = True
+        made = self.client.create_environment(
+            user_id=self._owner["user_id"],
+            thread_id=self._owner["thread_id"],
+            input_objects=self._inputs,
+            idempotency_key=self.key,
+            **self._options,
+        )
+        if made.created.reused and self._is_exclusive:
+            raise ScopeBusy(f"the scope still has {made.environment_id}, which is another's")
+        return made
+
+
+class _LazyChild(LazyEnvironment):
+    def __init__(self, parent: LazyEnvironment) -> None:
+        super().__init__(parent.client, parent._owner["user_id"], parent._owner["thread_id"])
+        self._parent = parent
+
+    def end(self, **_: Any) -> None:
+        if isinstance(run := self.close(), Run):
+            self.client.end_run(run)
+
+    def _make(self) -> EnvironmentRef:
+        return self.client.begin_run(self._parent._get(as_run=True), run_id=self._run_id)

@@ -1,4 +1,4 @@
-"""Moves a large file to or from an environment, a block at a time. All of it blocks."""
+"""Moves a file to or from an environment or a workdir, a block at a time. All of it blocks."""
 
 import base64
 import hashlib
@@ -9,7 +9,7 @@ from collections.abc import Iterator, Mapping
 from concurrent.futures import CancelledError
 from functools import partial
 from pathlib import Path
-from typing import BinaryIO
+from typing import Any, BinaryIO
 
 import httpcore
 
@@ -17,6 +17,7 @@ from gateway_client.client.io import finish
 from gateway_client.client.session import ANSWER_SECONDS, Session
 from gateway_client.contract import files, tools
 from gateway_client.contract.errors import ChecksumMismatch
+from gateway_client.contract.tools import Tool
 
 _BLOCK_BYTES = 2**20
 
@@ -25,9 +26,14 @@ class Stream:
     """One transfer, over a session on BlockingIo."""
 
     def __init__(
-        self, session: Session, auth: Mapping[str, object], fields: Mapping[str, object]
+        self,
+        session: Session,
+        tool: Tool[Any, Any],
+        auth: Mapping[str, object],
+        fields: Mapping[str, object],
     ) -> None:
         self._session = session
+        self._tool = tool
         self._auth = auth
         self._fields = fields
         self.abandoned = threading.Event()
@@ -36,7 +42,7 @@ class Stream:
         digest = hashlib.sha256()
         for block in self._blocks(source, source.seek(0, os.SEEK_END)):
             digest.update(block)
-        size, tool, session = source.tell(), tools.STREAM_UPLOAD, self._session
+        size, tool, session = source.tell(), self._tool, self._session
         fields = {**self._fields, "size": size, "sha256": digest.hexdigest()}
         sign = session.signer(tool, self._auth, fields)
 
@@ -50,7 +56,7 @@ class Stream:
             response = await session.connections.send(
                 "POST", tool.path, headers, content, ANSWER_SECONDS
             )
-            return session.parse(response, tool.response)
+            return session.parse(response, files.UploadFileResponse)
 
         return finish(session.with_retries(attempt))
 
@@ -59,7 +65,7 @@ class Stream:
             return self.upload(file)
 
     def download(self, target: BinaryIO) -> None:
-        tool, session = tools.STREAM_DOWNLOAD, self._session
+        tool, session = self._tool, self._session
         sign = session.signer(tool, self._auth, dict(self._fields))
 
         async def attempt() -> None:
@@ -98,6 +104,9 @@ class Stream:
             self._go_on()
             digest.update(block)
             target.write(block)
+        # A workdir's file is live, so it has no hash that could be known beforehand.
+        if self._tool is tools.STREAM_WORKDIR_DOWNLOAD:
+            return
         headers = {name.lower(): value for name, value in response.headers}
         if headers.get(files.CONTENT_HASH_HEADER.lower().encode()) != digest.hexdigest().encode():
             path = self._fields["remote_path"]

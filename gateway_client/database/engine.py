@@ -12,7 +12,13 @@ from typing import Any, Concatenate, ParamSpec, TypeVar
 import anyio.to_thread
 import sqlalchemy as sa
 
-from gateway_client.contract.errors import DatabaseUnavailable, ExecServiceError, MigrationFailed
+from gateway_client.contract.errors import (
+    Conflict,
+    DatabaseUnavailable,
+    ExecServiceError,
+    MigrationFailed,
+)
+from gateway_client.database import locks
 from gateway_client.database.migrations import migrate
 
 P = ParamSpec("P")
@@ -74,6 +80,14 @@ class Database:
         """It waits for no writer."""
         with _translated(), self.engine.connect() as connection:
             return list(connection.execute(query).mappings())
+
+    @contextlib.contextmanager
+    def alone(self, work: str) -> Iterator[None]:
+        """Raise Conflict if any process is doing the same. It holds up no transaction."""
+        with _translated(), locks.tried(self.engine, self._file, work) as is_free:
+            if not is_free:
+                raise Conflict(f"another process is at work on {work}")
+            yield
 
     def migrate(self) -> None:
         """Make or upgrade the tables."""

@@ -1,6 +1,10 @@
 """A lock on something that has no row."""
 
+import contextlib
+import fcntl
 import zlib
+from collections.abc import Iterator
+from pathlib import Path
 
 import sqlalchemy as sa
 
@@ -8,5 +12,27 @@ import sqlalchemy as sa
 def lock(connection: sa.Connection, name: str) -> None:
     """It is held until the transaction ends. On SQLite a writer is alone anyway."""
     if connection.dialect.name == "postgresql":
-        key = zlib.crc32(f"gateway_client:{name}".encode())
-        connection.execute(sa.select(sa.func.pg_advisory_xact_lock(sa.cast(key, sa.BigInteger))))
+        connection.execute(sa.select(sa.func.pg_advisory_xact_lock(_key(name))))
+
+
+@contextlib.contextmanager
+def tried(engine: sa.Engine, file: Path | None, name: str) -> Iterator[bool]:
+    """Whether it was free. It is held until the block or the process ends. `file` is SQLite's."""
+    if file:
+        with open(f"{file}.{zlib.crc32(name.encode()):08x}.lock", "a") as held:
+            try:
+                fcntl.flock(held, fcntl.LOCK_EX | fcntl.LOCK_NB)
+            except BlockingIOError:
+                is_free = False
+            else:
+                is_free = True
+            yield is_free
+        return
+    with engine.connect().execution_options(isolation_level="AUTOCOMMIT") as connection:
+        # Closing it then ends the session, and the lock with that.
+        connection.detach()
+        yield bool(connection.scalar(sa.select(sa.func.pg_try_advisory_lock(_key(name)))))
+
+
+def _key(name: str) -> sa.Cast[int]:
+    return sa.cast(zlib.crc32(f"gateway_client:{name}".encode()), sa.BigInteger)

@@ -19,7 +19,7 @@ from gateway_client.database import tables
 from gateway_client.database.columns import LARGEST_AMOUNT, Money, UtcTime, to_money
 from gateway_client.database.locks import lock
 
-SCHEMA_VERSION = 1
+SCHEMA_VERSION = 2
 
 
 def migrate(connection: sa.Connection) -> str:

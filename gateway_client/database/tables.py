@@ -133,6 +133,28 @@ holds = Table(
     Index("idx_compute_holds_user", "user_uid"),
 )
 
+seats = Table(
+    "thread_seats",
+    metadata,
+    Column("user_uid", Text, primary_key=True),
+    Column("thread_id", Text, primary_key=True),
+    _text("hold_id"),
+    Column("kept_until", UtcTime),
+    Column("kept_json", Text),
+    Index("uq_thread_seats_hold", "hold_id", unique=True),
+)
+
+thread_workdirs = Table(
+    "thread_workdirs",
+    metadata,
+    Column("user_uid", Text, primary_key=True),
+    Column("thread_id", Text, primary_key=True),
+    _text("workdir_id"),
+    # Of the files that were imported into it.
+    _text("fingerprint"),
+    _now("created_at"),
+)
+
 files = Table(
     "user_files",
     metadata,

@@ -74,6 +74,10 @@ class ContainerSandboxBackend(protocol.SandboxBackendProtocol):
         made = self._sandbox.made
         return made.environment_id if made else self._sandbox.key
 
+    def child(self) -> Self:
+        """For a sub-agent in the same environment. Its `destroy` ends only its own commands."""
+        return type(self)(self._sandbox.child())
+
     def with_local(
         self, *, skills: Route | None = None, memory: Route | None = None
     ) -> CompositeBackend:
@@ -96,8 +100,7 @@ class ContainerSandboxBackend(protocol.SandboxBackendProtocol):
         """As `destroy_environment`, whose errors it raises. None if no environment was needed."""
         sandbox = self._sandbox
         try:
-            made = sandbox.close()
-            return sandbox.client.destroy_environment(made, **order) if made else None
+            return sandbox.end(**order)
         finally:
             if self._owns_client:
                 sandbox.client.close()

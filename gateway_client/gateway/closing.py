@@ -60,6 +60,12 @@ class Closer:
         self.counters.settlements += not outcome.charge.already_settled
         await self.compute.mark_usage_settled(usage_ids=[record.id])
 
+    async def close_environment(self, environment_id: str, outcome: Closed | None = None) -> None:
+        """With an `outcome`, that lists its files even if they were registered before."""
+        page = await self.compute.admin(routes.PENDING_USAGE, environment_id=environment_id)
+        for record in page.records:
+            await self.close(record, outcome or Closed(), wants_files=outcome is not None)
+
     async def poll(self) -> int:
         """Go through every unsettled record once, and return how many were charged."""
         count: int = 0

@@ -5,6 +5,7 @@ has an environment, even if the turn never heard its answer.
 """
 
 import logging
+from collections import Counter
 from collections.abc import Collection
 from datetime import timedelta
 
@@ -23,9 +24,9 @@ from gateway_client.contract.errors import (
     DatabaseUnavailable,
     ExecServiceError,
 )
-from gateway_client.database import tables
 from gateway_client.database.columns import utc_now
 from gateway_client.database.engine import Database
+from gateway_client.gateway import seats
 from gateway_client.gateway.counters import Counters
 
 log = logging.getLogger(__name__)
@@ -39,9 +40,20 @@ class Leases:
         self._compute = compute
         self._counters = counters
         self.length = length
-        self.live: set[str] = set()
-        """The holds of this process's turns."""
+        self._turns: Counter[str] = Counter()
         self._doubtful_until = utc_now()
+
+    @property
+    def live(self) -> set[str]:
+        """The holds of this process's turns."""
+        return set(self._turns)
+
+    def begin(self, hold_id: str) -> None:
+        self._turns[hold_id] += 1
+
+    def end(self, hold_id: str) -> None:
+        """The next turn on a kept environment may have begun already."""
+        self._turns -= Counter([hold_id])
 
     async def renew(self) -> None:
         """Outside the shared pool of threads, which slow uploads can fill."""
@@ -81,10 +93,11 @@ class Leases:
         """Return the environments that were ended."""
         # A hold is older than its environment, so in this order no new turn looks abandoned.
         running = await self.environments(hold_prefix, State.RUNNING)
-        now, held = utc_now(), await self._database.rows(sa.select(tables.holds))
+        now, held = utc_now(), await self._database.rows(seats.holds_with_seats())
         if now < self._doubtful_until:
             return []
-        alive = self.live | {row["hold_id"] for row in held if row["lease_until"] > now}
+        wanted = (row for row in held if max(row["lease_until"], row["kept_until"] or now) > now)
+        alive = self.live | {row["hold_id"] for row in wanted}
         partial = {row["hold_id"] for row in held if row["allow_partial"]}
         ended = []
         for each in running:

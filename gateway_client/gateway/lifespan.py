@@ -25,13 +25,16 @@ from gateway_client.contract.errors import (
 )
 from gateway_client.database.engine import Database
 from gateway_client.database.names import check_id
+from gateway_client.gateway import options as turn_options
 from gateway_client.gateway.closing import Closer
 from gateway_client.gateway.counters import Counters
 from gateway_client.gateway.leases import Leases
 from gateway_client.gateway.loops import repeat
+from gateway_client.gateway.options import TurnOptions
 from gateway_client.gateway.settings import GatewaySettings
 from gateway_client.gateway.turn import Turn, TurnResult
-from gateway_client.gateway.turns import TurnOptions, Turns
+from gateway_client.gateway.turns import Turns
+from gateway_client.gateway.workdirs import ThreadWorkdirs
 from gateway_client.objects.store import Objects
 from gateway_client.storage import DegradedWorkspace, StorageService
 from gateway_client.storage.places import Scope
@@ -91,6 +94,10 @@ class Gateway:
     def compute(self) -> ComputeClient:
         return self._compute_side.closer.compute
 
+    @property
+    def workdirs(self) -> ThreadWorkdirs:
+        return ThreadWorkdirs(self.storage, self.compute, self._compute_side.blocking)
+
     @contextlib.asynccontextmanager
     async def lifespan(self, app: object = None) -> AsyncIterator[None]:
         """A service or a store that is down does not stop the start. `app` is for FastAPI."""
@@ -117,19 +124,20 @@ class Gateway:
     async def turn(
         self, user_id: str, thread_id: str, **options: Unpack[TurnOptions]
     ) -> AsyncIterator[Turn]:
-        """On entry it may raise ComputeUnavailable, ComputeQuotaExceeded or InputObjectMissing.
+        """On entry it may raise ComputeUnavailable, ComputeQuotaExceeded or InputObjectMissing;
+        and with a workdir or `keep_seconds`, ScopeBusy or ScopeCleanupPending.
 
         However the block ends, its files are then registered and its time is charged.
         """
-        if unknown := options.keys() - TurnOptions.__annotations__.keys():
-            raise TypeError(f"a turn has no option {min(unknown)}")
         scope = self._scope(user_id, thread_id, options.get("project_id"))
-        tasks = self._tasks
+        tasks, is_live = self._tasks, options.get("live") or await self.storage.workdir_of(scope)
+        turn_options.check(options, bool(is_live))
         assert tasks
         async with contextlib.AsyncExitStack() as stack:
             try:
-                await self.require_compute()
-                running = self._compute_side.run(scope, tasks, **options)
+                await self.require_compute(needs_store=not is_live)
+                workdir = await self.workdirs.open(user_id, thread_id) if is_live else None
+                running = self._compute_side.run(scope, workdir, tasks, options)
                 turn = await stack.enter_async_context(running)
             except ComputeUnavailable:
                 self.counters.compute_unavailable += 1
@@ -143,6 +151,7 @@ class Gateway:
         """A folder with the thread's files, to read and edit but never to run. It is free."""
         scope = self._scope(user_id, thread_id, project_id)
         await self.storage.require_own(scope)
+        await self.storage.require_stored(scope)
         self.counters.degraded_turns += 1
         async with self.storage.recoveries.workspace(scope) as workspace:
             yield workspace
@@ -161,11 +170,12 @@ class Gateway:
         await self._compute_side.finish(environment, result, **order)
         return result
 
-    async def require_compute(self) -> None:
+    async def require_compute(self, *, needs_store: bool = True) -> None:
         """Raise ComputeUnavailable, with the cause, unless a turn could run code now."""
         compute, counters = self.compute, self.counters
-        self.storage.require_shared_store()
-        if not self._is_store_sound:
+        if needs_store:
+            self.storage.require_shared_store()
+        if needs_store and not self._is_store_sound:
             await self.storage.probe()
             self._is_store_sound = True
         if await compute.check_ready():
@@ -213,7 +223,8 @@ class Gateway:
         most_failures = settings.artifact_registration_max_retries
         closer = Closer(compute, self.storage, self.billing, self.counters, most_failures)
         lease = timedelta(seconds=settings.gateway_lease_seconds)
-        return Turns(closer, Leases(self.database, compute, self.counters, lease), blocking)
+        leases = Leases(self.database, compute, self.counters, lease)
+        return Turns(self.database, closer, leases, blocking)
 
     async def _report_faults(self) -> None:
         try:

@@ -2,90 +2,86 @@
 
 import contextlib
 import logging
-from collections.abc import AsyncIterator, Sequence
+from collections.abc import AsyncIterator
 from dataclasses import dataclass
 from functools import partial
-from typing import Any, TypedDict, Unpack
+from typing import Any
 
 import anyio
 from anyio.abc import TaskGroup
 
 from gateway_client.billing import BudgetSnapshot
 from gateway_client.client.blocking import SyncComputeClient
-from gateway_client.client.handles import EnvironmentRef
+from gateway_client.client.handles import EnvironmentRef, Run, WorkdirRef
 from gateway_client.client.lazy import LazyEnvironment
 from gateway_client.client.threads import in_own_thread
-from gateway_client.contract import paths
-from gateway_client.contract.admin import routes
-from gateway_client.contract.egress import EgressPolicy
-from gateway_client.contract.environments import (
-    BackendPolicy,
-)
-from gateway_client.contract.errors import (
-    ArtifactLimitExceeded,
-    ArtifactUploadFailed,
-    ExecServiceError,
-)
+from gateway_client.contract import errors, paths
+from gateway_client.contract.environments import InputObject
+from gateway_client.database.columns import utc_now
+from gateway_client.database.engine import Database
+from gateway_client.gateway import options as turn_options
+from gateway_client.gateway import seats
 from gateway_client.gateway.closing import Closer
+from gateway_client.gateway.deadlines import Deadlines
+from gateway_client.gateway.keeping import Keeping, Resumed
 from gateway_client.gateway.leases import Leases, reference_to
+from gateway_client.gateway.options import TurnOptions
 from gateway_client.gateway.turn import Turn, TurnResult
-from gateway_client.storage.places import Scope, key_segment
+from gateway_client.gateway.turn_files import TurnFiles
+from gateway_client.storage.places import Scope, key_segment, thread_key
 
 log = logging.getLogger(__name__)
 
 
-class TurnOptions(TypedDict, total=False):
-    paths: Sequence[str]
-    """What the sandbox is given: /workspace and /__global__, and any /threads/<id>."""
-    project_id: str | None
-    max_runtime_seconds: int | None
-    """Lowered to the plan's limit, and to what the user can afford."""
-    resource_class: str
-    backend_policy: BackendPolicy
-    image_ref: str | None
-    env: dict[str, str]
-    output_paths: list[str]
-    allow_partial: bool
-    egress_policy: EgressPolicy | None
-    egress_allowlist: list[str] | None
-    sync_interval_seconds: float | None
-    """What was synced is registered at the end, even if the sandbox is lost."""
+@dataclass
+class _Plan:
+    scope: Scope
+    workdir: WorkdirRef | None
+    options: TurnOptions
+    resumed: Resumed | None = None
+
+    @property
+    def sits(self) -> bool:
+        """Whether it has the thread's seat, and so the thread's runtime scope, to itself."""
+        return bool(self.workdir or self.resumed or self.options.get("keep_seconds"))
 
 
-@dataclass(frozen=True)
 class Turns:
-    closer: Closer
-    leases: Leases
-    blocking: SyncComputeClient
+    def __init__(
+        self, database: Database, closer: Closer, leases: Leases, blocking: SyncComputeClient
+    ) -> None:
+        self._database = database
+        self.closer = closer
+        self.leases = leases
+        self.blocking = blocking
+        self._deadlines = Deadlines(closer.compute, closer.billing, leases)
+        self._keeping = Keeping(database, closer, leases, self._deadlines)
 
     @contextlib.asynccontextmanager
     async def run(
-        self, scope: Scope, tasks: TaskGroup, **options: Unpack[TurnOptions]
+        self, scope: Scope, workdir: WorkdirRef | None, tasks: TaskGroup, options: TurnOptions
     ) -> AsyncIterator[Turn]:
-        assert scope.thread_id
-        budget = await self.closer.billing.place_hold(
-            *(scope.owner, scope.thread_id),
-            lease=self.leases.length,
-            resource_class=options.get("resource_class", "small"),
-            max_runtime_seconds=options.get("max_runtime_seconds"),
-        )
-        budget.project_id = scope.project_id
-        self.leases.live.add(budget.hold_id)
-        turn, is_over = None, anyio.Event()
-        allow_partial = options.get("allow_partial", False)
+        plan = _Plan(scope, workdir, options)
+        budget = await self._budget(plan)
+        self.leases.begin(budget.hold_id)
+        turn = self._turn(plan, budget, plan.resumed.kept.inputs) if plan.resumed else None
+        is_over = anyio.Event()
 
         async def end() -> None:
             try:
                 with anyio.CancelScope(shield=True):
-                    await self._end(scope, budget, turn, allow_partial)
+                    await self._end(plan, budget, turn)
             finally:
-                self.leases.live.discard(budget.hold_id)
+                self.leases.end(budget.hold_id)
                 is_over.set()
 
         try:
-            if allow_partial:
+            if options.get("allow_partial"):
                 await self.leases.allow_partial(budget.hold_id)
-            turn = await self._prepare(scope, budget, options)
+            if turn:
+                await self._catch_up(plan, turn)
+            else:
+                turn = self._turn(plan, budget, await self._inputs(plan, budget))
             yield turn
         finally:
             # In a task of the lifespan's, since asyncio's own cancellation goes through a shield.
@@ -94,63 +90,123 @@ class Turns:
                 await is_over.wait()
 
     async def finish(self, environment: EnvironmentRef, result: TurnResult, **order: Any) -> None:
-        compute = self.closer.compute
         result.environment_id = environment.environment_id
-        result.ended = ended = await compute.destroy_environment(environment, **order)
+        result.ended = ended = await self.closer.compute.destroy_environment(environment, **order)
         if ended.artifacts_lost or ended.artifacts_partial:
             result.problems.append("Some results were lost, or were left behind.")
-        page = await compute.admin(routes.PENDING_USAGE, environment_id=ended.environment_id)
-        for record in page.records:
-            await self.closer.close(record, result, wants_files=True)
+        await self.closer.close_environment(ended.environment_id, result)
 
-    async def _prepare(self, scope: Scope, budget: BudgetSnapshot, options: TurnOptions) -> Turn:
+    async def _budget(self, plan: _Plan) -> BudgetSnapshot:
+        scope, options = plan.scope, plan.options
         assert scope.thread_id
-        storage = self.closer.storage
-        await storage.recoveries.retry_now(scope)
-        inputs = await storage.build_input_manifest(
-            scope.owner, scope.thread_id, options.get("paths", paths.OUTPUT_ROOTS)
+        try:
+            plan.resumed = await self._keeping.resume(scope, options)
+        except (errors.ScopeBusy, errors.ScopeCleanupPending):
+            # Otherwise it runs beside that one, in an environment of its own.
+            if plan.sits:
+                raise
+        if plan.resumed:
+            return plan.resumed.kept.budget
+        budget = await self.closer.billing.place_hold(
+            *(scope.owner, scope.thread_id),
+            lease=self.leases.length,
+            resource_class=options.get("resource_class", "small"),
+            max_runtime_seconds=options.get("max_runtime_seconds"),
         )
+        budget.project_id = scope.project_id
+        return budget
+
+    async def _inputs(self, plan: _Plan, budget: BudgetSnapshot) -> list[InputObject]:
+        scope, storage = plan.scope, self.closer.storage
+        assert scope.thread_id
+        workdir_id = plan.workdir.workdir_id if plan.workdir else None
+        await self._database.transact(seats.enter, scope, budget.hold_id, workdir_id, plan.sits)
+        if workdir_id:
+            return []
+        await storage.recoveries.retry_now(scope)
+        roots = plan.options.get("paths", paths.OUTPUT_ROOTS)
+        return await storage.build_input_manifest(scope.owner, scope.thread_id, roots)
+
+    def _turn(self, plan: _Plan, budget: BudgetSnapshot, inputs: list[InputObject]) -> Turn:
+        scope, hold_id, compute = plan.scope, budget.hold_id, self.closer.compute
+        assert scope.thread_id
+        own_scope = thread_key(self._database.installation_id, scope, "thread")
+        prefix = f"jobs/{key_segment(scope.thread_id)}/{hold_id}/artifacts/"
         sandbox = LazyEnvironment(
             *(self.blocking, scope.owner, scope.thread_id),
             input_objects=inputs,
-            idempotency_key=budget.hold_id,
-            before_create=partial(self.leases.confirm, budget.hold_id),
-            artifact_prefix=f"jobs/{key_segment(scope.thread_id)}/{budget.hold_id}/artifacts/",
+            idempotency_key=hold_id,
+            before_create=partial(self.leases.confirm, hold_id),
+            is_exclusive=plan.sits,
+            runtime_scope_id=own_scope if plan.sits else hold_id,
+            workdir_id=plan.workdir.workdir_id if plan.workdir else None,
+            artifact_prefix=None if plan.workdir else prefix,
             max_runtime_seconds=budget.effective_max_runtime_seconds,
             budget_snapshot=budget.model_dump(mode="json"),
-            default_output_paths=options.get("output_paths", []),
-            resource_class=options.get("resource_class", "small"),
-            backend_policy=options.get("backend_policy", "auto"),
-            image_ref=options.get("image_ref"),
-            env=options.get("env", {}),
-            egress_policy=options.get("egress_policy"),
-            egress_allowlist=options.get("egress_allowlist"),
-            sync_interval_seconds=options.get("sync_interval_seconds"),
+            **turn_options.for_create(plan.options),
         )
-        return Turn(budget, inputs, sandbox, self.closer.compute, scope, self.closer, self.leases)
+        files = TurnFiles(compute, self.closer.storage, scope.project_id, hold_id, inputs)
+        turn = Turn(sandbox, compute, budget, plan.workdir, files, self._deadlines)
+        if plan.resumed:
+            environment_id = plan.resumed.kept.environment_id
+            sandbox.made = EnvironmentRef(environment_id, scope.owner, scope.thread_id)
+            turn.earlier_seconds = plan.resumed.used_seconds
+        return turn
 
-    async def _end(
-        self, scope: Scope, budget: BudgetSnapshot, turn: Turn | None, allow_partial: bool
-    ) -> None:
+    async def _catch_up(self, plan: _Plan, turn: Turn) -> None:
+        environment = await turn.environment()
+        if plan.workdir is None:
+            await self.closer.storage.recoveries.retry_now(plan.scope)
+            try:
+                await turn.files.catch_up(
+                    environment, plan.options.get("paths", paths.OUTPUT_ROOTS)
+                )
+            except errors.FileExists as error:
+                turn.result.problems.append(f"A new file could not be brought in: {error}")
+
+    async def _end(self, plan: _Plan, budget: BudgetSnapshot, turn: Turn | None) -> None:
         """What fails here is left to reconciliation and the poll loop, and hides no other error."""
-        result = turn.result if turn else TurnResult()
+        result, kept = turn.result if turn else TurnResult(), None
         try:
-            if turn and (environment := await self._environment_of(scope, turn)):
-                try:
-                    await self.finish(environment, result, allow_partial=allow_partial)
-                except (ArtifactLimitExceeded, ArtifactUploadFailed):
-                    status = await self.closer.compute.get_environment_status(environment)
-                    await self.leases.shrink(budget.hold_id, status.runtime_seconds)
-                    raise
-                result.problems += _unkept_inputs(turn)
-            else:
-                await self.leases.release(budget.hold_id)
-        except ExecServiceError as error:
+            try:
+                if turn and (environment := await self._environment_of(plan.scope, turn)):
+                    kept = await self._keep_or_finish(plan, turn, environment)
+                else:
+                    await self.leases.release(budget.hold_id)
+            finally:
+                if plan.sits:
+                    await self._database.transact(seats.leave, budget.hold_id, kept, utc_now())
+            result.kept_until = kept.until if kept else None
+        except errors.ExecServiceError as error:
             log.error("the turn %s is not finished: %s", budget.hold_id, error)
             result.problems.append(f"{error.code}: {error}")
         except Exception:
             log.exception("the turn %s is not finished", budget.hold_id)
             result.problems.append("InternalError: the turn is not finished yet")
+        if plan.resumed:
+            since = plan.resumed.kept.since
+            result.files = [each for each in result.files if each.created_at >= since]
+
+    async def _keep_or_finish(
+        self, plan: _Plan, turn: Turn, environment: EnvironmentRef
+    ) -> seats.Kept | None:
+        result, options = turn.result, plan.options
+        result.environment_id = environment.environment_id
+        if options.get("keep_seconds") and isinstance(environment, Run):
+            try:
+                return await self._keeping.keep(turn, environment, options)
+            except errors.ExecServiceError as error:
+                log.warning("%s cannot be kept: %s", environment.environment_id, error)
+        try:
+            await self.finish(
+                environment, result, allow_partial=options.get("allow_partial", False)
+            )
+        except (errors.ArtifactLimitExceeded, errors.ArtifactUploadFailed):
+            status = await self.closer.compute.get_environment_status(environment)
+            await self.leases.shrink(turn.budget.hold_id, status.runtime_seconds)
+            raise
+        result.problems += _unkept_inputs(turn)
+        return None
 
     async def _environment_of(self, scope: Scope, turn: Turn) -> EnvironmentRef | None:
         sandbox = turn.sandbox

@@ -94,3 +94,9 @@ def conflict_path(path: str, taken: str, mark: str) -> str:
     """`taken` is `path` itself, or a file that stands where `path` needs a folder."""
     stem, extension = posixpath.splitext(taken)
     return storable(f"{stem} (conflict {mark}){extension}{path[len(taken) :]}")
+
+
+def thread_key(installation_id: str, scope: Scope, purpose: str) -> str:
+    """A name at the service that no other Gateway, and no other thread of the user, has."""
+    named = f"{installation_id}/{scope.thread_id}".encode()
+    return f"{purpose}_{hashlib.sha256(named).hexdigest()[:32]}"

@@ -2,7 +2,8 @@
 
 Its status goes from `pending` (its object is being written) to `active`, `deleted` (it can be
 restored), `orphan` (its object is being removed) and `purged`. The row stays, so that an artifact
-which is registered again is still known.
+which is registered again is still known. One that is `imported` was copied to a workdir, and keeps
+its object until that is removed on order.
 """
 
 import json

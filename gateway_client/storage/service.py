@@ -24,7 +24,7 @@ from gateway_client.database.engine import Database
 from gateway_client.database.names import check_id
 from gateway_client.database.tables import files
 from gateway_client.objects.store import CHUNK_BYTES, Objects
-from gateway_client.storage import manifest, records, tree
+from gateway_client.storage import live, manifest, records, tree
 from gateway_client.storage.contents import Contents
 from gateway_client.storage.places import Scope, storable
 from gateway_client.storage.records import FileRecord, Source
@@ -162,6 +162,8 @@ class StorageService:
                 scopes[path] = await self._readable(Scope(user_id, other))
             else:
                 raise InvalidPath(f"{path!r:.200} is not {WORKSPACE}, {GLOBAL} or {THREADS}/<id>")
+        for scope in scopes.values():
+            await self.require_stored(scope)
         return await run_sync(manifest.build, self.contents, scopes)
 
     async def register_artifacts(
@@ -175,6 +177,8 @@ class StorageService:
         project_id: str | None = None,
     ) -> list[FileRecord]:
         """Record a turn's results and deletions, all or none. A repeat adds no second copy."""
+        if not (artifacts or deleted_file_ids or withdrawn_artifact_ids):
+            return []
         self.require_shared_store()
         scope = Scope(user_id, thread_id, project_id)
 
@@ -197,8 +201,7 @@ class StorageService:
                 self._clock(),
             )
 
-        has_changes = artifacts or deleted_file_ids or withdrawn_artifact_ids
-        return await run_sync(register) if has_changes else []
+        return await run_sync(register)
 
     async def clean_up(self) -> int:
         """Expire files, remove the objects of those long deleted, and say how many that was."""
@@ -211,6 +214,14 @@ class StorageService:
     async def require_own(self, scope: Scope) -> None:
         if scope.thread_id and await self._sharer(scope.owner, scope.thread_id):
             raise Forbidden(f"a shared thread is read-only; name {THREADS}/<id> in another's paths")
+
+    async def workdir_of(self, scope: Scope) -> str | None:
+        found = await self._database.rows(live.binding(scope)) if scope.thread_id else []
+        return str(found[0]["workdir_id"]) if found else None
+
+    async def require_stored(self, scope: Scope) -> None:
+        if await self.workdir_of(scope):
+            raise live.refusal(scope)
 
     def require_shared_store(self) -> None:
         if self.contents.settings.storage_backend == "local":

@@ -16,7 +16,7 @@ from gateway_client.contract import paths
 from gateway_client.contract.errors import FileExists, FileNotFound
 from gateway_client.database import locks
 from gateway_client.database.tables import files
-from gateway_client.storage import records
+from gateway_client.storage import live, records
 from gateway_client.storage.places import Scope, conflict_path
 from gateway_client.storage.records import FileRecord
 
@@ -151,6 +151,8 @@ def place(connection: sa.Connection, change: Change, now: datetime, overwrite: b
     """Make a pending or a deleted version the current one."""
     new = change.new
     tree = Tree(connection, new.scope, now, near=new.logical_path)
+    if new.thread_id and connection.scalar(live.binding(new.scope)):
+        raise live.refusal(new.scope)
     status = sa.select(files.c.status).where(files.c.file_id == new.file_id).with_for_update()
     if connection.scalar(status) != new.status:
         raise FileNotFound(

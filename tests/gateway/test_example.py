@@ -1,6 +1,7 @@
 import contextlib
 import os
 import subprocess
+from concurrent.futures import ThreadPoolExecutor
 
 import httpx
 
@@ -44,3 +45,16 @@ def test_the_example_gateway_works_from_one_command_and_keeps_its_state(tmp_path
         assert (download.text, upload["logical_path"]) == ("a\nb\n", "/workspace/数据.txt")
         assert download.headers["content-disposition"].endswith("''a%3Bb")
         assert http.get("/balance").json()["compute_minutes_remaining"] == 299
+
+        def live(what, path):
+            return http.get(f"/threads/t/live/{what}", params={"path": f"/workspace{path}"})
+
+        assert http.post("/threads/t/live", json={}).json()["file_count"] == 2
+        command = "echo early > log; until [ -e go ]; do sleep .02; done"
+        with ThreadPoolExecutor() as pool:
+            running = pool.submit(http.post, "/threads/t/turns", json={"command": command})
+            wait_for(lambda: live("preview", "/log").json().get("content") == "early\n", "the log")
+            assert http.put("/threads/t/files/go", content=b"").is_success
+        assert running.result().json()["problems"] == []
+        listed = [each["name"] for each in live("folder", "").json()["entries"]]
+        assert (listed, live("file", "/a;b").text) == (["a;b", "go", "log", "数据.txt"], "a\nb\n")

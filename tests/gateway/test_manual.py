@@ -38,6 +38,18 @@ async def test_the_guide_works_as_it_is_written(environ, monkeypatch, kind):
         assert (await http.get("/admin/fallback-sync-recovery")).status_code == 401
 
 
+@pytest.mark.parametrize("kind", ["postgresql"])
+async def test_the_pages_on_workdirs_and_scopes_work(running, environ, monkeypatch, capsys, kind):
+    for name, value in environ.items():
+        monkeypatch.setenv(name, value)
+    pages = [DOCS / "workdirs.md", DOCS / "scopes.md"]
+    exec("\n".join(each for page in pages for each in python_examples(page)), names := {})
+    assert capsys.readouterr().out == "a\nb\n\nTrue\n"
+    async with running() as gateway:
+        assert [e.name for e in (await names["live_turn"](gateway, "t1", ">f")).entries] == ["f"]
+        assert (await names["two_turns"](gateway, "t1")).stdout == "kept\n"
+
+
 async def test_the_worked_examples_come_out_as_they_are_written(database, kind, tmp_path):
     page = (DOCS / "billing.md").read_text()
     (tmp_path / "pricing.json").write_text(re.search(r"```json(.*?)```", page, re.DOTALL)[1])

@@ -22,7 +22,7 @@ def test_every_field_of_every_tool_can_be_given(tool):
     offered = set(parameters)
     if "options" in parameters:
         offered |= set(get_args(parameters["options"].annotation)[0].__annotations__)
-    worked_out = {"environment_id", "content_base64", "sha256"}
+    worked_out = {"environment_id", "workdir_id", "run_id", "content_base64", "sha256"}
     assert set(tool.request.model_fields) - worked_out <= offered
 
 

@@ -1,0 +1,101 @@
+"""A thread's seat: the one environment that it has in its own runtime scope, and who is using it.
+
+A seat counts only while its hold exists. With no `kept_until` a turn is in it, for as long as the
+hold's lease is renewed. With one, its environment waits for the next turn until then.
+"""
+
+from dataclasses import dataclass
+from datetime import datetime
+
+import sqlalchemy as sa
+from pydantic import BaseModel
+
+from gateway_client.billing import BudgetSnapshot, holds
+from gateway_client.contract.environments import InputObject
+from gateway_client.contract.errors import ScopeBusy
+from gateway_client.database import tables
+from gateway_client.storage import live
+from gateway_client.storage.places import Scope
+
+_SEATS = tables.seats
+
+
+class Kept(BaseModel):
+    """What the next turn needs, in whichever process it runs."""
+
+    environment_id: str
+    budget: BudgetSnapshot
+    recipe: str
+    """The options that shaped the environment."""
+    inputs: list[InputObject]
+    since: datetime
+    until: datetime
+
+
+@dataclass(frozen=True)
+class Abandoned:
+    """Its environment may still run, and has to end before the thread gets another."""
+
+    hold_id: str
+    allow_partial: bool
+
+
+def take(
+    connection: sa.Connection, scope: Scope, now: datetime, lease_until: datetime
+) -> Kept | Abandoned | None:
+    live.workdir_of(connection, scope)
+    seat = _find(connection, scope)
+    if seat is None:
+        return None
+    if (seat.kept_until or seat.lease_until) <= now:
+        return Abandoned(seat.hold_id, seat.allow_partial)
+    if seat.kept_until is None:
+        raise _busy(scope)
+    connection.execute(sa.update(_SEATS).filter_by(hold_id=seat.hold_id).values(kept_until=None))
+    holds.renew(connection, [seat.hold_id], lease_until)
+    return Kept.model_validate_json(seat.kept_json)
+
+
+def enter(
+    connection: sa.Connection, scope: Scope, hold_id: str, workdir_id: str | None, sits: bool
+) -> None:
+    """For every new hold. From here on that keeps an import from being activated."""
+    if live.workdir_of(connection, scope) != workdir_id:
+        raise ScopeBusy(f"the thread {scope.thread_id!r} has just changed its mode; begin again")
+    if sits:
+        if _find(connection, scope):
+            raise _busy(scope)
+        thread = {"user_uid": scope.owner, "thread_id": scope.thread_id}
+        connection.execute(sa.delete(_SEATS).filter_by(**thread))
+        connection.execute(sa.insert(_SEATS), {**thread, "hold_id": hold_id})
+
+
+def leave(connection: sa.Connection, hold_id: str, kept: Kept | None, now: datetime) -> None:
+    """Without `kept`, whatever is left of the environment is abandoned."""
+    state = {"kept_until": kept.until, "kept_json": kept.model_dump_json()} if kept else {}
+    left = {"kept_until": now, "kept_json": None} | state
+    connection.execute(sa.update(_SEATS).filter_by(hold_id=hold_id).values(left))
+
+
+def clear(connection: sa.Connection, hold_id: str) -> None:
+    """Its environment has ended."""
+    connection.execute(sa.delete(_SEATS).filter_by(hold_id=hold_id))
+
+
+def holds_with_seats() -> sa.Select[tuple[object, ...]]:
+    """In one query, since a turn that takes a seat changes both rows."""
+    joined = tables.holds.outerjoin(_SEATS, _SEATS.c.hold_id == tables.holds.c.hold_id)
+    return sa.select(tables.holds, _SEATS.c.kept_until).select_from(joined)
+
+
+def _find(connection: sa.Connection, scope: Scope) -> sa.Row[tuple[object, ...]] | None:
+    query = (
+        sa.select(_SEATS, tables.holds.c.lease_until, tables.holds.c.allow_partial)
+        .where(_SEATS.c.user_uid == scope.owner, _SEATS.c.thread_id == scope.thread_id)
+        .join(tables.holds, _SEATS.c.hold_id == tables.holds.c.hold_id)
+    )
+    return connection.execute(query).first()
+
+
+def _busy(scope: Scope) -> ScopeBusy:
+    return ScopeBusy(f"the thread {scope.thread_id!r} is in another turn")

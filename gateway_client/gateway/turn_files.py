@@ -1,0 +1,102 @@
+"""Keeps a running environment's files and a thread's stored ones in step."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+from gateway_client.client.compute import ComputeClient
+from gateway_client.client.handles import EnvironmentRef
+from gateway_client.contract import paths
+from gateway_client.contract.environments import InputObject, SyncOutputsResponse
+from gateway_client.storage import FileRecord, StorageService
+
+
+@dataclass
+class TurnFiles:
+    compute: ComputeClient
+    storage: StorageService
+    project_id: str | None
+    hold_id: str
+    inputs: list[InputObject]
+
+    async def sync(self, environment: EnvironmentRef) -> list[FileRecord]:
+        synced = await self.compute.sync_outputs(environment)
+        # A file that took a folder's place, or the reverse, waits for the turn's deletions.
+        given = {each.mount_path for each in self.inputs}
+        folders = {folder for path in given for folder in paths.ancestors(path)}
+        synced.artifacts = [
+            each
+            for each in synced.artifacts
+            if each.logical_path not in folders
+            and given.isdisjoint(paths.ancestors(each.logical_path))
+        ]
+        return await self._register(environment, synced)
+
+    async def sync_whole(
+        self, environment: EnvironmentRef
+    ) -> tuple[SyncOutputsResponse, list[FileRecord]]:
+        """With deletions, as at the end of an environment. There is a record for each artifact."""
+        synced = await self.compute.sync_outputs(environment, report_deletions=True)
+        records = await self._register(environment, synced)
+        # Otherwise the same bytes, written there again, would pass for the unchanged input.
+        await self._change(environment, [], synced.deleted_paths)
+        return synced, records
+
+    async def add_new(
+        self, environment: EnvironmentRef, roots: Sequence[str], overwrite: bool
+    ) -> list[str]:
+        given = {(each.mount_path, each.file_id) for each in self.inputs}
+        added = [
+            each
+            for each in await self._stored(environment, roots)
+            if (each.mount_path, each.file_id) not in given
+            # What was synced came from the sandbox, which may have moved on.
+            and f"/{self.hold_id}/" not in each.object_key
+        ]
+        await self._change(environment, added, [], overwrite)
+        return [each.mount_path for each in added]
+
+    async def catch_up(self, environment: EnvironmentRef, roots: Sequence[str]) -> None:
+        """Between turns, jobs may have changed the one side and the user the other."""
+        synced, records = await self.sync_whole(environment)
+        held = {each.mount_path: each.file_id for each in self.inputs}
+        held |= {a.logical_path: r.file_id for a, r in zip(synced.artifacts, records, strict=True)}
+        # One of these may be stored under another name, as a conflict copy is.
+        from_there = {each.file_id for each in records if each.status == "active"}
+        stored = {each.mount_path: each for each in await self._stored(environment, roots)}
+        added = [
+            each
+            for path, each in stored.items()
+            if each.file_id != held.get(path) and each.file_id not in from_there
+        ]
+        removed = [
+            p for p, file_id in held.items() if p not in stored and file_id not in from_there
+        ]
+        await self._change(environment, added, removed)
+
+    async def _stored(self, environment: EnvironmentRef, roots: Sequence[str]) -> list[InputObject]:
+        owner = (environment.user_id, environment.thread_id)
+        return await self.storage.build_input_manifest(*owner, roots)
+
+    async def _change(
+        self,
+        environment: EnvironmentRef,
+        added: list[InputObject],
+        removed: list[str],
+        overwrite: bool = False,
+    ) -> None:
+        if added or removed:
+            await self.compute.add_inputs(
+                environment, added, overwrite=overwrite, removed_paths=removed
+            )
+            replaced = {*removed, *(each.mount_path for each in added)}
+            self.inputs = [each for each in self.inputs if each.mount_path not in replaced] + added
+
+    async def _register(
+        self, environment: EnvironmentRef, synced: SyncOutputsResponse
+    ) -> list[FileRecord]:
+        return await self.storage.register_artifacts(
+            *(environment.user_id, environment.thread_id),
+            *(synced.artifacts, synced.deleted_file_ids),
+            withdrawn_artifact_ids=synced.withdrawn_artifact_ids,
+            project_id=self.project_id,
+        )

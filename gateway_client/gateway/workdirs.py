@@ -1,0 +1,81 @@
+"""Gives threads their workdirs. A thread that has one keeps no file in storage."""
+
+from dataclasses import dataclass
+
+import sqlalchemy as sa
+
+from gateway_client.client.blocking import SyncComputeClient
+from gateway_client.client.compute import ComputeClient
+from gateway_client.client.handles import WorkdirRef
+from gateway_client.client.threads import in_own_thread
+from gateway_client.contract.errors import Conflict, WrongFileMode
+from gateway_client.database import tables
+from gateway_client.database.columns import utc_now
+from gateway_client.database.names import check_id
+from gateway_client.gateway.importer import Importer, ImportReport
+from gateway_client.storage import StorageService, live
+from gateway_client.storage.places import Scope, thread_key
+
+
+@dataclass(frozen=True)
+class ThreadWorkdirs:
+    storage: StorageService
+    compute: ComputeClient
+    blocking: SyncComputeClient
+
+    async def find(self, user_id: str, thread_id: str) -> WorkdirRef | None:
+        """For the bridge's methods of `gateway.compute`."""
+        found = await self.storage.workdir_of(_scope(user_id, thread_id))
+        return WorkdirRef(found, user_id, thread_id) if found else None
+
+    async def open(
+        self, user_id: str, thread_id: str, *, workdir_id: str | None = None
+    ) -> WorkdirRef:
+        """The thread's workdir. One that has none gets `workdir_id`, or else a new one."""
+        found = await self.find(user_id, thread_id)
+        bound = found.workdir_id if found else await self._bind(user_id, thread_id, workdir_id)
+        if workdir_id not in (None, bound):
+            raise Conflict(f"the thread {thread_id!r} has another workdir, {bound}")
+        return WorkdirRef(bound, user_id, thread_id)
+
+    async def import_thread(
+        self, user_id: str, thread_id: str, *, dry_run: bool = False, remove_objects: bool = False
+    ) -> ImportReport:
+        """Move the thread's stored files into a new workdir. Calling it again resumes."""
+        await self.storage.require_own(scope := _scope(user_id, thread_id))
+        importer = Importer(self.storage.contents, self.blocking, scope)
+        return await in_own_thread(
+            lambda: importer.run(dry_run=dry_run, remove_objects=remove_objects)
+        )
+
+    async def delete(self, workdir: WorkdirRef) -> None:
+        """With all its files. Its threads then have none, and start empty."""
+        await self.compute.delete_workdir(workdir)
+        unbind = sa.delete(tables.thread_workdirs).filter_by(
+            user_uid=workdir.user_id, workdir_id=workdir.workdir_id
+        )
+        await self.storage.contents.database.transact(lambda connection: connection.execute(unbind))
+
+    async def _bind(self, user_id: str, thread_id: str, workdir_id: str | None) -> str:
+        scope, database = _scope(user_id, thread_id), self.storage.contents.database
+        await self.storage.require_own(scope)
+        if await self.storage.list_files(user_id, thread_id, limit=1):
+            raise WrongFileMode(
+                f"the thread {thread_id!r} has stored files; move them with import_thread,"
+                " or with exec-gateway import-workdir"
+            )
+        if workdir_id:
+            # The service says whether it exists, and is this user's.
+            await self.compute.list_workdir_files(WorkdirRef(workdir_id, user_id, thread_id))
+        else:
+            key = thread_key(database.installation_id, scope, "thread")
+            made = await self.compute.create_workdir(
+                user_id=user_id, thread_id=thread_id, name=thread_id, idempotency_key=key
+            )
+            workdir_id = made.workdir_id
+        nothing = live.fingerprint(())
+        return await database.transact(live.activate, scope, workdir_id, nothing, utc_now())
+
+
+def _scope(user_id: str, thread_id: str) -> Scope:
+    return Scope(user_id, check_id("thread_id", thread_id))

@@ -1,0 +1,84 @@
+"""Which threads have a workdir as their only truth, and the one step by which they get it."""
+
+import hashlib
+import json
+from collections.abc import Iterable
+from datetime import datetime
+from typing import Any
+
+import sqlalchemy as sa
+
+from gateway_client.contract.errors import Conflict, WrongFileMode
+from gateway_client.database import locks, tables
+from gateway_client.storage import records
+from gateway_client.storage.places import Scope
+from gateway_client.storage.records import FileRecord
+
+
+class FilesChanged(Conflict):
+    """The thread's files are no longer those that were copied."""
+
+
+def binding(scope: Scope) -> sa.Select[Any]:
+    bound = tables.thread_workdirs
+    return sa.select(bound.c.workdir_id).filter_by(user_uid=scope.owner, thread_id=scope.thread_id)
+
+
+def workdir_of(connection: sa.Connection, scope: Scope) -> str | None:
+    """No activation can commit between this and the end of the transaction."""
+    locks.lock(connection, f"files:{scope.owner}")
+    found: str | None = connection.scalar(binding(scope))
+    return found
+
+
+def refusal(scope: Scope) -> WrongFileMode:
+    return WrongFileMode(
+        f"the thread {scope.thread_id!r} has a workdir, which alone holds its files"
+    )
+
+
+def fingerprint(files: Iterable[tuple[str, int, str | None]]) -> str:
+    """Of each file's path, size and SHA-256."""
+    return hashlib.sha256(json.dumps(sorted(files, key=lambda each: each[0])).encode()).hexdigest()
+
+
+def fingerprint_of(stored: Iterable[FileRecord]) -> str:
+    return fingerprint((each.logical_path, each.size_bytes, each.sha256) for each in stored)
+
+
+def activate(
+    connection: sa.Connection, scope: Scope, workdir_id: str, copied: str, now: datetime
+) -> str:
+    """Return the thread's workdir, which is another if someone was quicker.
+
+    `copied` is the fingerprint of what was put into it.
+    """
+    if earlier := workdir_of(connection, scope):
+        return earlier
+    require_at_rest(connection, scope)
+    current = (scope.condition, records.current(now))
+    if fingerprint_of(records.fetch(connection, records.select(*current))) != copied:
+        raise FilesChanged(f"the files of the thread {scope.thread_id!r} changed meanwhile")
+    imported = {"status": "imported", "updated_at": now}
+    connection.execute(sa.update(tables.files).where(*current).values(imported))
+    row = {"user_uid": scope.owner, "thread_id": scope.thread_id, "workdir_id": workdir_id}
+    connection.execute(
+        sa.insert(tables.thread_workdirs), {**row, "fingerprint": copied, "created_at": now}
+    )
+    return workdir_id
+
+
+def require_at_rest(connection: sa.Connection, scope: Scope) -> None:
+    """Results that are still on their way would arrive in storage, where nobody looks any more."""
+    holds, recoveries = tables.holds, tables.recoveries
+    waiting = {
+        "a turn that is running, kept or not settled": sa.select(holds.c.hold_id).filter_by(
+            user_uid=scope.owner, thread_id=scope.thread_id
+        ),
+        "edits from degraded mode that are not stored": sa.select(recoveries.c.id)
+        .filter_by(user_id=scope.owner, thread_id=scope.thread_id)
+        .where(recoveries.c.status.in_(["pending", "retrying"])),
+    }
+    for what, query in waiting.items():
+        if connection.execute(query.limit(1)).first():
+            raise Conflict(f"the thread {scope.thread_id!r} has {what}; try again later")
