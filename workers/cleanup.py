@@ -1,6 +1,7 @@
 """Stops idle environments, retries the cleanup of scopes, removes orphans and prunes old rows.
 
-A failed upload needs no sweep: its environment's own task sleeps until `next_retry_at`.
+A failed upload's own task sleeps until `next_retry_at`. Only in a scope, which stays closed
+meanwhile, does this go on after the last attempt.
 """
 
 import contextlib

@@ -1,15 +1,18 @@
 """Hands a thread's environment from one turn to the next. It has one hold and one bill in all."""
 
+import logging
 import math
 from dataclasses import dataclass
 from datetime import timedelta
 
 from gateway_client.billing.service import SHORTEST_TURN_SECONDS
 from gateway_client.client.handles import EnvironmentRef, Run
+from gateway_client.contract import paths
 from gateway_client.contract.environments import State
 from gateway_client.contract.errors import (
     ArtifactLimitExceeded,
     ArtifactUploadFailed,
+    ComputeUnavailable,
     EnvironmentNotRunning,
     ExecServiceError,
     ScopeCleanupPending,
@@ -24,7 +27,10 @@ from gateway_client.gateway.leases import Leases, reference_to
 from gateway_client.gateway.options import TurnOptions
 from gateway_client.gateway.seats import Abandoned, Kept
 from gateway_client.gateway.turn import Turn
+from gateway_client.gateway.turn_files import TurnFiles
 from gateway_client.storage.places import Scope
+
+log = logging.getLogger(__name__)
 
 
 @dataclass(frozen=True)
@@ -46,12 +52,17 @@ class Keeping:
         found = await self.database.transact(seats.take, scope, now, now + self.leases.length)
         if isinstance(found, Kept):
             hold_id = found.budget.hold_id
+            self.leases.begin(hold_id)
             try:
-                if resumed := await self._make_time(scope, found, options):
+                if resumed := await self._ready(scope, found, options):
                     return resumed
-            except ExecServiceError:
+            except ComputeUnavailable:
                 await self.database.transact(seats.leave, hold_id, found, now)
                 raise
+            except ExecServiceError as error:
+                log.warning("%s cannot be resumed: %s", found.environment_id, error)
+            finally:
+                self.leases.end(hold_id)
             await self.database.transact(seats.leave, hold_id, None, now)
             found = Abandoned(hold_id, options.get("allow_partial", False))
         if found:
@@ -67,7 +78,10 @@ class Keeping:
             if turn.workdir is None:
                 synced, result.files = await turn.files.sync_whole(environment)
                 if synced.artifacts_partial:
-                    result.problems.append("Some results are not stored yet.")
+                    first = synced.skipped_artifacts[0]
+                    result.problems.append(
+                        f"{first.logical_path} is not stored yet: {first.reason}"
+                    )
             used = math.ceil((await compute.get_environment_status(environment)).runtime_seconds)
             turn.budget = await self.deadlines.move_if_allowed(
                 environment, turn.budget, used, options["keep_seconds"]
@@ -82,22 +96,26 @@ class Keeping:
             until=now + timedelta(seconds=turn.budget.effective_max_runtime_seconds - used),
         )
 
-    async def _make_time(self, scope: Scope, kept: Kept, options: TurnOptions) -> Resumed | None:
+    async def _ready(self, scope: Scope, kept: Kept, options: TurnOptions) -> Resumed | None:
         assert scope.thread_id
+        compute, storage = self.closer.compute, self.closer.storage
         environment = EnvironmentRef(kept.environment_id, scope.owner, scope.thread_id)
-        status = await self.closer.compute.get_environment_status(environment)
-        if status.state != State.RUNNING or kept.recipe != turn_options.recipe(options):
+        status = await compute.get_environment_status(environment)
+        plan = (await self.closer.billing.preflight(scope.owner)).plan
+        wanted = (State.RUNNING, turn_options.recipe(options), plan)
+        if (status.state, kept.recipe, kept.budget.plan) != wanted:
             return None
         used = math.ceil(status.runtime_seconds)
-        wanted = options.get("max_runtime_seconds") or kept.budget.plan_hard_max_runtime_seconds
-        try:
-            kept.budget = await self.deadlines.move_if_allowed(
-                environment, kept.budget, used, wanted
-            )
-        except EnvironmentNotRunning:
+        seconds = options.get("max_runtime_seconds") or kept.budget.plan_hard_max_runtime_seconds
+        kept.budget = await self.deadlines.move_if_allowed(environment, kept.budget, used, seconds)
+        if kept.budget.effective_max_runtime_seconds - used < SHORTEST_TURN_SECONDS:
             return None
-        has_time = kept.budget.effective_max_runtime_seconds - used >= SHORTEST_TURN_SECONDS
-        return Resumed(kept, used) if has_time else None
+        if status.workdir_id is None:
+            await storage.recoveries.retry_now(scope)
+            files = TurnFiles(compute, storage, scope.project_id, kept.budget.hold_id, kept.inputs)
+            await files.catch_up(environment, options.get("paths", paths.OUTPUT_ROOTS))
+            kept.inputs = files.inputs
+        return Resumed(kept, used)
 
     async def _end(self, scope: Scope, seat: Abandoned, allow_partial: bool) -> None:
         """Its results must be the thread's files before another environment is given those."""

@@ -19,6 +19,7 @@ from gateway_client.client.handles import EnvironmentRef
 from gateway_client.contract.admin.environments import EnvironmentDetail
 from gateway_client.contract.environments import State
 from gateway_client.contract.errors import (
+    ComputeQuotaExceeded,
     ComputeUnavailable,
     ExecServiceError,
     PricingConfigError,
@@ -130,12 +131,19 @@ class Gateway:
         However the block ends, its files are then registered and its time is charged.
         """
         scope = self._scope(user_id, thread_id, options.get("project_id"))
-        tasks, is_live = self._tasks, options.get("live") or await self.storage.workdir_of(scope)
-        turn_options.check(options, bool(is_live))
+        tasks, was_live = self._tasks, await self.storage.workdir_of(scope) is not None
+        turn_options.check(options, is_live := was_live or options.get("live", False))
         assert tasks
         async with contextlib.AsyncExitStack() as stack:
             try:
                 await self.require_compute(needs_store=not is_live)
+                # A turn that is refused must not change the thread's mode.
+                if (
+                    is_live
+                    and not was_live
+                    and (why := (await self.billing.preflight(user_id)).reason)
+                ):
+                    raise ComputeQuotaExceeded(why)
                 workdir = await self.workdirs.open(user_id, thread_id) if is_live else None
                 running = self._compute_side.run(scope, workdir, tasks, options)
                 turn = await stack.enter_async_context(running)

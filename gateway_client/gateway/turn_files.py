@@ -60,8 +60,9 @@ class TurnFiles:
         synced, records = await self.sync_whole(environment)
         held = {each.mount_path: each.file_id for each in self.inputs}
         held |= {a.logical_path: r.file_id for a, r in zip(synced.artifacts, records, strict=True)}
-        # One of these may be stored under another name, as a conflict copy is.
-        from_there = {each.file_id for each in records if each.status == "active"}
+        # These stay as they are, even if stored under another name. A conflict copy goes back in
+        # under its own, beside the user's version.
+        from_there = {r.file_id for r in records if r.status == "active" and not r.conflict_of}
         stored = {each.mount_path: each for each in await self._stored(environment, roots)}
         added = [
             each

@@ -79,7 +79,7 @@ class Turns:
             if options.get("allow_partial"):
                 await self.leases.allow_partial(budget.hold_id)
             if turn:
-                await self._catch_up(plan, turn)
+                await turn.environment()
             else:
                 turn = self._turn(plan, budget, await self._inputs(plan, budget))
             yield turn
@@ -152,17 +152,6 @@ class Turns:
             sandbox.made = EnvironmentRef(environment_id, scope.owner, scope.thread_id)
             turn.earlier_seconds = plan.resumed.used_seconds
         return turn
-
-    async def _catch_up(self, plan: _Plan, turn: Turn) -> None:
-        environment = await turn.environment()
-        if plan.workdir is None:
-            await self.closer.storage.recoveries.retry_now(plan.scope)
-            try:
-                await turn.files.catch_up(
-                    environment, plan.options.get("paths", paths.OUTPUT_ROOTS)
-                )
-            except errors.FileExists as error:
-                turn.result.problems.append(f"A new file could not be brought in: {error}")
 
     async def _end(self, plan: _Plan, budget: BudgetSnapshot, turn: Turn | None) -> None:
         """What fails here is left to reconciliation and the poll loop, and hides no other error."""

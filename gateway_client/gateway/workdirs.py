@@ -2,14 +2,11 @@
 
 from dataclasses import dataclass
 
-import sqlalchemy as sa
-
 from gateway_client.client.blocking import SyncComputeClient
 from gateway_client.client.compute import ComputeClient
 from gateway_client.client.handles import WorkdirRef
 from gateway_client.client.threads import in_own_thread
 from gateway_client.contract.errors import Conflict, WrongFileMode
-from gateway_client.database import tables
 from gateway_client.database.columns import utc_now
 from gateway_client.database.names import check_id
 from gateway_client.gateway.importer import Importer, ImportReport
@@ -49,12 +46,11 @@ class ThreadWorkdirs:
         )
 
     async def delete(self, workdir: WorkdirRef) -> None:
-        """With all its files. Its threads then have none, and start empty."""
+        """With all its files, and any stored copies from an import. Its threads start empty."""
         await self.compute.delete_workdir(workdir)
-        unbind = sa.delete(tables.thread_workdirs).filter_by(
-            user_uid=workdir.user_id, workdir_id=workdir.workdir_id
+        await self.storage.contents.database.transact(
+            live.unbind, workdir.user_id, workdir.workdir_id
         )
-        await self.storage.contents.database.transact(lambda connection: connection.execute(unbind))
 
     async def _bind(self, user_id: str, thread_id: str, workdir_id: str | None) -> str:
         scope, database = _scope(user_id, thread_id), self.storage.contents.database

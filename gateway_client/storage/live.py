@@ -68,6 +68,15 @@ def activate(
     return workdir_id
 
 
+def unbind(connection: sa.Connection, owner: str, workdir_id: str | None) -> None:
+    bound, files = tables.thread_workdirs, tables.files
+    are_its = (bound.c.user_uid == owner, bound.c.workdir_id == workdir_id)
+    in_its_threads = files.c.thread_id.in_(sa.select(bound.c.thread_id).where(*are_its))
+    copies = (files.c.owner_user_id == owner, in_its_threads, files.c.status == "imported")
+    connection.execute(sa.update(files).where(*copies).values(status="orphan"))
+    connection.execute(sa.delete(bound).where(*are_its))
+
+
 def require_at_rest(connection: sa.Connection, scope: Scope) -> None:
     """Results that are still on their way would arrive in storage, where nobody looks any more."""
     holds, recoveries = tables.holds, tables.recoveries

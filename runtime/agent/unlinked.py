@@ -25,7 +25,11 @@ class Unlinked(confine.View):
         return confine.respell("/".join(["", self.folder, *path.split("/")[2:]]), self)
 
     def shows(self, path: str) -> bool:
-        return self.shown is None or all(name in self.shown for name in path.split("/")[2:3])
+        names = path.split("/")[2:]
+        if self.shown is None or not names:
+            return True
+        # A clone's config may hold the operator's token.
+        return names[0] in self.shown and ".git" not in names
 
     def exists(self, real: str) -> bool:
         try:

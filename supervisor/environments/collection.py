@@ -183,7 +183,8 @@ class Collection:
         return False
 
     def _lineage(self, entry: ScanEntry) -> str:
-        identity = f"{self._sandbox.spec.sandbox_id}{entry.path}".encode()
+        generation = self._published.generations.get(entry.path, "")
+        identity = f"{self._sandbox.spec.sandbox_id}{generation}{entry.path}".encode()
         return f"art_{hashlib.sha256(identity).hexdigest()[:32]}"
 
     async def _upload(self, entry: ScanEntry) -> None:

@@ -61,13 +61,11 @@ class FileTools:
         return await self._search(operations.GLOB, request)
 
     async def upload_file(self, request: files.UploadFileRequest) -> files.UploadFileResponse:
-        content = decode_content(request.content_base64, self._limits)
-        if (actual := await sha256_of(content)) != request.sha256:
-            raise ChecksumMismatch(f"sha256: that of content_base64, decoded, is {actual}")
+        content = await decode_content(request.content_base64, request.sha256, self._limits)
         await ask_once(
             self._sandbox, request, operations.WRITE, {"path": request.remote_path}, content
         )
-        return files.UploadFileResponse(size=len(content), sha256=actual)
+        return files.UploadFileResponse(size=len(content), sha256=request.sha256)
 
     async def download_file(self, request: files.DownloadFileRequest) -> files.DownloadFileResponse:
         arguments = {"path": request.remote_path, "max_bytes": self._limits.max_transfer_bytes}
@@ -101,11 +99,13 @@ class FileTools:
         return (await self._sandbox.ask(operation, arguments))[0]
 
 
-def decode_content(text: str, limits: LimitSettings) -> bytes:
+async def decode_content(text: str, sha256: str, limits: LimitSettings) -> bytes:
     try:
         # The base64 program wraps its lines.
         content = base64.b64decode("".join(text.split()), validate=True)
     except ValueError as error:
         raise InvalidRequest(f"content_base64: is not base64 ({error})") from None
     require_at_most("content_base64", len(content), limits.max_transfer_bytes)
+    if (actual := await sha256_of(content)) != sha256:
+        raise ChecksumMismatch(f"sha256: that of content_base64, decoded, is {actual}")
     return content

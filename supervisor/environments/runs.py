@@ -82,7 +82,9 @@ class Runs:
         try:
             with trio.move_on_after(_PATIENCE_SECONDS):
                 if row.state != State.RUNNING:
-                    environment.retry_upload()
+                    # Until its attempts are used up, its own task makes them.
+                    if row.next_retry_at is None:
+                        environment.retry_upload()
                 elif row.pending_cleanup == "environment":
                     *_, order = await self._database.transact(environments.load, row.environment_id)
                     await environment.destroy(order)

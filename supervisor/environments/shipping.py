@@ -1,6 +1,7 @@
 """Moves files between the object store and an environment that is running, and collects last."""
 
 import contextlib
+import hashlib
 import io
 from collections.abc import Awaitable, Callable
 
@@ -69,8 +70,8 @@ class Shipping:
         if not wanted:
             return
         async with self._turn:
-            given = {(each.mount_path, each.sha256) for each in self._launch.inputs}
-            missing = [each for each in wanted if (each.mount_path, each.sha256) not in given]
+            given = {*map(_version, self._launch.inputs), *self._launch.former_inputs}
+            missing = [each for each in wanted if _version(each) not in given]
             await self._change_inputs(
                 contract.AddInputsRequest(
                     environment_id=self._row.environment_id, input_objects=missing
@@ -108,7 +109,10 @@ class Shipping:
             stored.setdefault(path, []).append(sha256)
 
         def forget(path: str) -> None:
-            known.pop(path, None)
+            if old := known.pop(path, None):
+                former = [*self._launch.former_inputs, _version(old)]
+                self._launch.former_inputs = former[-contract.MAX_INPUT_OBJECTS :]
+            self._launch.published.disown(path)
             self._stamps.pop(path, None)
             self._is_saved = False
 
@@ -190,3 +194,7 @@ class Shipping:
         with trio.move_on_after(_TIDYING_SECONDS), contextlib.suppress(errors.ComputeUnavailable):
             await for_each(keys, delete, inputs.TRANSFERS_AT_ONCE)
         keys[:] = [key for key in keys if key not in deleted]
+
+
+def _version(item: InputObject) -> str:
+    return hashlib.sha256(f"{item.sha256}{item.mount_path}".encode()).hexdigest()[:16]

@@ -20,6 +20,15 @@ class Published(BaseModel):
     """The lineages of files that are gone."""
     needless: list[str] = Field(default_factory=list)
     """Keys to delete: of replaced versions that nobody has heard of, and of unfinished uploads."""
+    generations: dict[str, int] = Field(default_factory=dict)
+    """By path: how often an input has taken a result's place. Each time begins a new lineage."""
+
+    def disown(self, path: str) -> None:
+        """The caller has replaced or removed it, so what is there next is not its next version."""
+        if old := self.artifacts.pop(path, None):
+            self.generations[path] = self.generations.get(path, 0) + 1
+            if not self._is_told(old):
+                self.needless.append(old.object_key)
 
     def plan(self, keys: Iterable[str]) -> str:
         """Begin a revision, and return its suffix."""

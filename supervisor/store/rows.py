@@ -31,6 +31,8 @@ class Launch(BaseModel):
 
     resources: Resources
     inputs: list[InputObject] = Field(default_factory=list)
+    former_inputs: list[str] = Field(default_factory=list)
+    """Digests of those replaced or removed, which a late joiner must not bring back."""
     output_paths: list[str] = Field(default_factory=list)
     variables: dict[str, str] = Field(default_factory=dict)
     egress: Egress = Egress()

@@ -135,7 +135,7 @@ class Bridge:
     async def upload_workdir_file(
         self, user_id: str, request: contract.UploadWorkdirFileRequest
     ) -> files.UploadFileResponse:
-        content = decode_content(request.content_base64, self._limits)
+        content = await decode_content(request.content_base64, request.sha256, self._limits)
         source = io.BytesIO(content)
 
         async def receive(size: int) -> bytes:
@@ -197,7 +197,7 @@ class Bridge:
         granted = await self._services.database.transact_lightly(skills.granted, user_id)
         view = self._services.skills.view(list(granted))
         if not view.shows(request.path):
-            raise errors.SkillNotGranted(f"{request.path} is in a skill that this user lacks")
+            raise errors.SkillNotGranted(f"{request.path} is in no skill that this user has")
         return view
 
     async def _search(self, user_id: str, errand: str, request: contract.BridgeRead) -> object:

@@ -90,6 +90,8 @@ class WorkdirKeeper:
 
     async def delete(self, user_id: str, workdir_id: str, order: Order) -> None:
         """It is gone for every caller at the commit. Should removal fail, `tend` repeats it."""
+        with contextlib.suppress(errors.WorkdirNotFound):
+            await self.find(user_id, workdir_id)
         await self._care_for(
             await self._database.transact(workdirs.condemn, user_id, workdir_id, order)
         )

@@ -118,3 +118,51 @@ async def test_a_kept_environment_ends_on_time_or_when_it_no_longer_fits(running
         charged = {each.environment_id for each in await gateway.billing.charges("ada")}
         assert charged == {first.result.environment_id, environment.environment_id}
         assert (unused.result.kept_until, rows(gateway.database, tables.holds)) == (None, [])
+
+
+@pytest.mark.parametrize("kind", ["sqlite"])
+async def test_no_change_of_either_side_is_undone_between_kept_turns(running, kind):
+    async with running() as gateway:
+        storage, used = gateway.storage, []
+
+        async def turn(command, meanwhile=None):
+            async with gateway.turn("ada", "t1", keep_seconds=60, max_runtime_seconds=60) as turn:
+                if meanwhile:
+                    await meanwhile
+                seen = (await turn.execute(f"find . -type f | wc -l; {command}")).stdout
+            used.append(turn.result.environment_id)
+            stored = await tree_of(storage)
+            return int(seen), {
+                path[11:].split()[0] + "~" * (" " in path): stored[path] for path in stored
+            }
+
+        def put(name, content):
+            return storage.put_file("ada", name, content, thread_id="t1")
+
+        async def delete(name):
+            [record] = [
+                e for e in await storage.list_files("ada", "t1") if e.logical_path[11:] == name
+            ]
+            await storage.delete_file(record.file_id, "ada")
+
+        await turn("printf 1 > f; printf 1 > g")
+        await delete("f")
+        await put("g", b"user")
+        assert await turn("printf 1 > f; printf 1 > g") == (1, {"f": b"1", "g": b"1"})
+        await put("g", b"user")
+        assert await turn("true", delete("g")) == (2, {"f": b"1"})
+
+        assert await turn("printf 2 > f", put("f", b"user")) == (1, {"f": b"user", "f~": b"2"})
+        assert await turn("printf 3 > f") == (2, {"f": b"3", "f~": b"2"})
+        assert await turn("printf 4 > f") == (2, {"f": b"4", "f~": b"2"})
+        assert await turn("rm f; mkdir d; touch d/x") == (2, {"d/x": b"", "f~": b"2"})
+        assert len(set(used)) == 1
+
+        await delete("d/x")
+        await put("d", b"a file now")
+        assert await turn("true") == (2, {"d": b"a file now", "f~": b"2"})
+        await gateway.billing.change_plan("ada", "starter", immediately=True)
+        for thread, options in (("t1", {}), ("t2", {"live": True})):
+            with pytest.raises(errors.ComputeQuotaExceeded):
+                await gateway.turn("ada", thread, **options).__aenter__()
+        assert await gateway.workdirs.find("ada", "t2") is None

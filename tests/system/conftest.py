@@ -4,12 +4,16 @@ import pytest
 
 from tests.harness.daemon import Daemon
 
+IMPATIENT = {
+    "limits.search_timeout_seconds": 2,
+    "cleanup.interval_seconds": 1,
+    "object_storage.max_upload_attempts": 1,
+}
+
 
 @pytest.fixture(scope="module")
 def shared_daemon():
-    with Daemon(
-        settings={"limits.search_timeout_seconds": 2, "cleanup.interval_seconds": 1}
-    ) as daemon:
+    with Daemon(settings=IMPATIENT) as daemon:
         yield daemon
 
 

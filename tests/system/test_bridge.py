@@ -13,7 +13,6 @@ from gateway_client import WorkdirRef, errors
 from gateway_client.contract.tools import STREAMS, TOOLS
 from tests.harness.daemon import Daemon
 from tests.harness.requests import WORKDIR_FIELDS, refusal
-from tests.harness.waiting import wait_for
 
 MIB = 2**20
 SWAP = """import ctypes, os, sys, time
@@ -278,6 +277,8 @@ def test_every_read_of_a_skill_checks_the_grant_and_a_link_in_one_is_refused(ser
     for name in ("mine", "theirs", "linked"):
         (root / name).mkdir(parents=True)
         (root / name / "SKILL.md").write_text(f"about {name}")
+    (root / "mine/.git").mkdir()
+    (root / "mine/.git/SKILL.md").write_text("about a token")
     (root / "linked/config").symlink_to(service.folder / "config.yaml")
     with pytest.raises(errors.SkillUnusable, match="linked/config"):
         client.grant_skill("linked", user_id="sam")
@@ -290,6 +291,8 @@ def test_every_read_of_a_skill_checks_the_grant_and_a_link_in_one_is_refused(ser
     assert names(client.list_workdir_files(own, "/skills")) == ["mine"]
     [match] = client.grep_workdir_files(own, "about", "/skills").matches
     assert client.download_workdir_file(own, match.path) == b"about mine"
+    with pytest.raises(errors.SkillNotGranted):
+        client.download_workdir_file(own, "/skills/mine/.git/SKILL.md")
     client.revoke_skill("mine", user_id="sam")
     for name in ("mine", "theirs", "absent"):
         with pytest.raises(errors.SkillNotGranted):
@@ -330,9 +333,11 @@ def test_a_volume_that_is_not_mounted_is_an_error_and_not_an_empty_workdir(
             client.list_workdir_files(workdir)
         with pytest.raises(errors.ComputeUnavailable, match="mounted"):
             service.create(workdir_id=workdir.workdir_id)
+        with pytest.raises(errors.ComputeUnavailable, match="mounted"):
+            client.delete_workdir(workdir)
     finally:
         os.rename(root.with_name("away"), root)
-    assert wait_for(lambda: names(client.list_workdir_files(workdir)), "the files") == ["f"]
+    assert names(client.list_workdir_files(workdir)) == ["f"]
 
 
 def test_both_are_off_until_they_are_configured():

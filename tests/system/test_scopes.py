@@ -33,15 +33,18 @@ def test_concurrent_callers_get_one_environment_and_another_user_gets_their_own(
 
 
 def test_joining_brings_the_inputs_that_are_missing_and_undoes_no_edit(service):
-    def stored(name):
+    def stored(name, path=None):
         (service.folder / "data/objects" / name).write_text(name)
         facts = {"sha256": hashlib.sha256(name.encode()).hexdigest(), "size_bytes": len(name)}
-        return InputObject(object_key=name, mount_path=f"/workspace/{name}", **facts)
+        return InputObject(object_key=name, mount_path=f"/workspace/{path or name}", **facts)
 
     env = service.create(runtime_scope_id="s", input_objects=[stored("a")])
     service.client.write_file(env, "/workspace/a", "edited ")
     service.create(runtime_scope_id="s", input_objects=[stored("a"), stored("b")])
     assert service.client.execute_command(env, "cat a b").stdout == "edited b"
+    service.client.add_inputs(env, [stored("newer", "b")])
+    service.create(runtime_scope_id="s", input_objects=[stored("b")])
+    assert service.client.read_file(env, "/workspace/b").content == "newer"
 
 
 def test_the_rules_for_runs(service):
