@@ -24,7 +24,13 @@ KUBERNETES_LANES = [
     ["tests/kubernetes", "--ignore=tests/kubernetes/test_pods.py"],
 ]
 SHELL_SCRIPTS = [
-    *(".ci/run", "scripts/build-image", "scripts/demo", "scripts/example-gateway"),
+    *(
+        ".ci/run",
+        "scripts/bench-peers",
+        "scripts/build-image",
+        "scripts/demo",
+        "scripts/example-gateway",
+    ),
     *glob("scripts/test*"),
     *glob("scripts/*.sh"),
     *glob("deploy/*/*.sh"),

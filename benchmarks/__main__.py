@@ -5,64 +5,97 @@ import itertools
 import os
 import sys
 import tempfile
-from collections.abc import Iterator
+from collections.abc import AsyncIterator
 from pathlib import Path
 
-from benchmarks.creation import SETTINGS, creation_latency
+from benchmarks import calls, creation, history, load, peers, transfers
 from benchmarks.egress import OPEN_RANGES, proxy_speed
 from benchmarks.exec_call import pod_command_latency
 from benchmarks.gateway import gateway_growth, store_artifacts
-from benchmarks.latency import command_latency, other_ways_to_run
-from benchmarks.memory import GIB, round_trip_growth
-from benchmarks.timing import meets
+from benchmarks.other_ways import other_ways_to_run
+from benchmarks.timing import CHARTED, flush_times, print_times
 from benchmarks.workdirs import workdir_start
 from tests.harness.cluster import Namespace, PodDaemon
 from tests.harness.daemon import Daemon
-from tests.harness.installs import Account
+from tests.harness.installs import CHECKOUT, Account
 from tests.harness.minio import Minio
 from tests.harness.postgres import Postgres
 
+Verdicts = AsyncIterator[bool]
 
-def podman(minio: Minio) -> Iterator[bool]:
-    with Daemon("podman", minio.settings() | SETTINGS | OPEN_RANGES, Account()) as service:
-        yield asyncio.run(command_latency(service))
-        yield asyncio.run(other_ways_to_run(service))
-        yield asyncio.run(proxy_speed(service))
-        yield asyncio.run(creation_latency(service))
-    print("\nGrowth of the daemon's peak memory, MB")
-    for direction, growth in round_trip_growth(minio, "podman", GIB).items():
-        yield meets(f"1 GiB {direction}", growth / 1e6, 150)
+CHART = CHECKOUT / "docs/performance.png"
 
 
-def kubernetes(minio: Minio) -> Iterator[bool]:
+def daemon(minio: Minio, **settings: object) -> Daemon:
+    peers.python()
+    own = {"images.default": peers.IMAGE, **creation.SETTINGS, **settings}
+    return Daemon("podman", minio.settings() | own, Account())
+
+
+async def beside_peers(minio: Minio) -> Verdicts:
+    with daemon(minio) as service, peers.sandboxes(service) as peer:
+        for part in (calls.commands, calls.small_files, creation.creation):
+            async for is_met in part(service, peer):
+                yield is_met
+        async for is_met in creation.destruction(service):
+            yield is_met
+    peers.draw(CHARTED, CHART)
+
+
+async def files(minio: Minio) -> Verdicts:
+    with daemon(minio) as service:
+        async for is_met in transfers.transfers(service, minio):
+            yield is_met
+
+
+async def under_load(minio: Minio) -> Verdicts:
+    with daemon(minio, **load.SETTINGS) as crowded, daemon(minio) as quiet:
+        async for is_met in load.load(crowded, quiet):
+            yield is_met
+
+
+async def with_history(minio: Minio) -> Verdicts:
+    with daemon(minio) as old, daemon(minio) as new:
+        async for is_met in history.history(old, new):
+            yield is_met
+
+
+async def features(minio: Minio) -> Verdicts:
+    with daemon(minio, **OPEN_RANGES) as service:
+        for part in (other_ways_to_run, proxy_speed, workdir_start):
+            yield await part(service)
+
+
+async def gateway(minio: Minio) -> Verdicts:
+    artifacts = store_artifacts(minio)
+    with Postgres() as postgres:
+        yield await gateway_growth(postgres.new_database, minio, artifacts)
+    urls = (f"sqlite:///{minio.folder}/{number}.db" for number in itertools.count())
+    yield await gateway_growth(urls.__next__, minio, artifacts)
+
+
+async def kubernetes(minio: Minio) -> Verdicts:
     """On the cluster that KUBECONFIG names, with no relay in between and the default helper."""
     direct = {"kubernetes.kubeconfig": os.environ["KUBECONFIG"], "kubernetes.helper_cpu": 0.25}
     with (
         Namespace() as namespace,
-        PodDaemon(namespace, minio.settings() | SETTINGS | direct) as pods,
+        PodDaemon(namespace, minio.settings() | creation.SETTINGS | direct) as pods,
     ):
-        yield asyncio.run(pod_command_latency(pods))
-        yield asyncio.run(creation_latency(pods))
+        yield await pod_command_latency(pods)
+        async for is_met in creation.creation(pods, None):
+            yield is_met
 
 
-def workdirs(minio: Minio) -> Iterator[bool]:
-    with Daemon("podman", minio.settings(), Account()) as service:
-        yield asyncio.run(workdir_start(service))
+ON_ONE_HOST = (beside_peers, files, under_load, with_history, features, gateway)
+BENCHMARKS = {each.__name__: each for each in (*ON_ONE_HOST, kubernetes)}
 
 
-def gateway(minio: Minio) -> Iterator[bool]:
-    artifacts = store_artifacts(minio)
-    with Postgres() as postgres:
-        yield asyncio.run(gateway_growth(postgres.new_database, minio, artifacts))
-    files = (f"sqlite:///{minio.folder}/{number}.db" for number in itertools.count())
-    yield asyncio.run(gateway_growth(files.__next__, minio, artifacts))
+async def run(names: list[str]) -> bool:
+    print_times("The disk", {"fdatasync": flush_times()})
+    with tempfile.TemporaryDirectory() as folder, Minio(Path(folder)) as store:
+        return all([is_met for name in names async for is_met in BENCHMARKS[name](store)])
 
-
-BENCHMARKS = {each.__name__: each for each in (podman, workdirs, gateway, kubernetes)}
 
 if unknown := set(sys.argv[1:]) - BENCHMARKS.keys():
     sys.exit(f"there is no benchmark {min(unknown)}; there are {', '.join(BENCHMARKS)}")
-names = sys.argv[1:] or ["podman", "workdirs", "gateway"]
-with tempfile.TemporaryDirectory() as folder, Minio(Path(folder)) as store:
-    met = [each for name in names for each in BENCHMARKS[name](store)]
-sys.exit(not all(met))
+sys.exit(not asyncio.run(run(sys.argv[1:] or [each.__name__ for each in ON_ONE_HOST])))

@@ -19,13 +19,13 @@ async def proxy_speed(service: Daemon) -> bool:
     url = f"http://{INDEX_ADDRESS}:{port}/zeros/{_MEBIBYTES}"
     curl = f"curl -sf -o /dev/null -w '%{{size_download}}' {url}"
     serve = [sys.executable, "-m", "tests.harness.origins", INDEX_ADDRESS, str(port)]
-    origin = subprocess.Popen(serve, stdout=subprocess.PIPE)  # noqa: ASYNC220
+    origin = subprocess.Popen(serve, stdout=subprocess.PIPE)
     try:
         assert origin.stdout and origin.stdout.readline()
         async with ComputeClient(service.url, service.secret) as client, client.job() as job:
 
             async def direct() -> None:
-                assert subprocess.getoutput(f"{curl} --noproxy '*'") == size  # noqa: ASYNC221
+                assert subprocess.getoutput(f"{curl} --noproxy '*'") == size
 
             async def plain() -> None:
                 assert (await client.execute_command(job, curl)).stdout == size

@@ -1,9 +1,10 @@
 """Starting on a full workdir and on an empty one, up to the answer of the first command."""
 
-import anyio
+from functools import partial
 
+from benchmarks.creation import come_to_rest
 from benchmarks.timing import Contender, interleave, meets_ratio, print_times
-from gateway_client import ComputeClient, Environment, Workdir, routes
+from gateway_client import ComputeClient, Environment, Workdir
 from tests.harness.daemon import Daemon
 
 _ROUNDS = 20
@@ -30,19 +31,13 @@ async def workdir_start(service: Daemon) -> bool:
 
             return run
 
-        async def come_to_rest() -> None:
-            while made:
-                await client.destroy_environment(made.pop())
-            while (await client.admin(routes.BACKENDS)).backends[0].removals_pending:  # noqa: ASYNC110
-                await anyio.sleep(0.05)
-            await anyio.sleep(0.5)
-
+        rest = partial(come_to_rest, client, made)
         empty, full = [await client.create_workdir(user_id="bench") for _ in range(2)]
         await contender(full, _FILL)()
         assert (await client.get_workdir(full)).used_bytes > 2**30
         contenders = {"10,000 files and 1 GiB": contender(full), "empty": contender(empty)}
-        times = await interleave(contenders, _ROUNDS, before_each=come_to_rest)
-        await come_to_rest()
+        times = await interleave(contenders, _ROUNDS, rest)
+        await rest()
         await client.delete_workdir(full)
     print_times(f"Create on a workdir and first command, {_ROUNDS} rounds", times)
     return meets_ratio(times, *contenders, 1.2)

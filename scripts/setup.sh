@@ -76,10 +76,16 @@ venv_stamp() {
     sha256sum | cut -c1-16)"
 }
 
+# uv_install VENV PIP_ARGUMENT...: from the index that pip would use.
+uv_install() {
+  local index=${PIP_INDEX_URL:-$("$VENV/bin/pip" config get global.index-url 2>/dev/null || true)}
+  "$VENV/bin/uv" pip install --python "$1" --link-mode copy ${index:+--default-index "$index"} "${@:2}"
+}
+
 # make_venv PIP_ARGUMENT...: the project, editable, plus these, at the locked versions.
 # shellcheck disable=SC2120
 make_venv() {
-  local python stamp index
+  local python stamp
   stamp=$(venv_stamp "$@")
   # The whole lock holds whatever any script asks for.
   [ ! -e "$stamp" ] && [ ! -e "$(venv_stamp --requirement "$ROOT/requirements-dev.lock")" ] || return 0
@@ -92,9 +98,7 @@ make_venv() {
   local locked=(--quiet --constraint "$ROOT/requirements-dev.lock")
   # uv takes seconds where pip takes minutes.
   [ -x "$VENV/bin/uv" ] || "$VENV/bin/pip" install --disable-pip-version-check "${locked[@]}" uv
-  index=${PIP_INDEX_URL:-$("$VENV/bin/pip" config get global.index-url 2>/dev/null || true)}
-  "$VENV/bin/uv" pip install --python "$VENV" --link-mode copy "${locked[@]}" \
-    ${index:+--default-index "$index"} --editable "$ROOT" "$@"
+  uv_install "$VENV" "${locked[@]}" --editable "$ROOT" "$@"
   touch "$stamp"
 }
 
