@@ -28,7 +28,7 @@ CHART = CHECKOUT / "docs/performance.png"
 
 def daemon(minio: Minio, **settings: object) -> Daemon:
     peers.python()
-    own = {"images.default": peers.IMAGE, **creation.SETTINGS, **settings}
+    own = {"images.default": peers.IMAGE, "skills.root": None, **creation.SETTINGS, **settings}
     return Daemon("podman", minio.settings() | own, Account())
 
 

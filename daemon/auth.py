@@ -4,15 +4,16 @@ import hmac
 from collections.abc import AsyncIterator
 from contextlib import asynccontextmanager
 from datetime import UTC, datetime
-from functools import partial
 from typing import Annotated, Any
 
 from pydantic import AfterValidator, Field, SecretStr, ValidationError
 
+from daemon.throttle import Throttle
 from gateway_client.contract import signing, tokens
 from gateway_client.contract.auth import ADMIN_TOKEN_HEADER, AuthContext
 from gateway_client.contract.errors import AuthenticationFailed, InvalidRequest
 from gateway_client.contract.fields import describe
+from gateway_client.contract.tools import Tool
 from runtime.settings import Settings
 from supervisor.clock import Clock
 from supervisor.store import nonces
@@ -47,16 +48,23 @@ class AuthSettings(Settings):
 
 
 class Authenticator:
-    def __init__(self, settings: AuthSettings, database: Database, clock: Clock) -> None:
+    def __init__(
+        self, settings: AuthSettings, database: Database, clock: Clock, throttle: Throttle
+    ) -> None:
         self._settings = settings
         self._database = database
         self._clock = clock
+        self.throttle = throttle
 
     @asynccontextmanager
     async def verified(
-        self, method: str, path: str, body: dict[str, Any]
+        self, tool: Tool[Any, Any], body: dict[str, Any]
     ) -> AsyncIterator[AuthContext]:
-        """The nonce is stored last, so that only a holder of the secret can cause a write."""
+        """The nonce is stored last, so that only a holder of the secret can cause a write.
+
+        It is flushed while the block runs, and is durable when that ends. A stream answers from
+        within the block, so there it is flushed first.
+        """
         auth = _auth_context(body)
         settings, now = self._settings, self._clock()
         age = now.timestamp() - auth.issued_at
@@ -66,18 +74,24 @@ class Authenticator:
                 f" {'past' if age > 0 else 'future'}; check both machines' clocks"
             )
         try:
-            expected = signing.sign(settings.hmac_secret.get_secret_value(), method, path, body)
+            expected = signing.sign(
+                settings.hmac_secret.get_secret_value(), "POST", tool.path, body
+            )
         except ValueError:
             raise InvalidRequest(str(signing.uncarriable_field(body))) from None
         if not hmac.compare_digest(expected, auth.token):
             raise AuthenticationFailed("auth_context.token: the signature does not match")
         expiry = auth.issued_at + settings.ttl_seconds + _NONCE_MARGIN_SECONDS
         expires_at = datetime.fromtimestamp(expiry, UTC)
-        claim = partial(nonces.claim, auth=auth, now=now, expires_at=expires_at)
-        async with self._database.transact_eagerly(claim) as is_new:
-            if not is_new:
+        database = self._database
+        with self.throttle.admitted(auth.user_id, tool.name):
+            if not await database.transact_lightly(nonces.claim, auth, now, expires_at):
                 raise AuthenticationFailed("auth_context.nonce: was already used")
+            flush = database.flush()
+            if tool.folder == "streams":
+                await flush.wait()
             yield auth
+            await flush.wait()
 
     def verify_bearer(self, header: bytes) -> tokens.Grant:
         scheme, _, token = header.partition(b" ")

@@ -13,6 +13,7 @@ from daemon.auth import AuthSettings
 from daemon.errors import ConfigError
 from daemon.http.server import ServerSettings
 from daemon.logs import LogSettings
+from daemon.throttle import ThrottleSettings
 from gateway_client.contract.fields import describe
 from runtime.kubernetes.settings import KubernetesSettings
 from runtime.local.settings import LocalSettings
@@ -56,6 +57,7 @@ class Config(Settings):
     """`local`, `kubernetes`, or `auto` for both."""
     server: ServerSettings = _SECTION
     auth: AuthSettings = _SECTION
+    throttle: ThrottleSettings = _SECTION
     storage: StorageSettings = _SECTION
     object_storage: ObjectStorageSettings = _SECTION
     local: LocalSettings = _SECTION

@@ -11,6 +11,7 @@ from typing import Any, Literal
 
 import structlog
 
+from gateway_client.contract.commands import ExecuteCommandResponse
 from runtime.settings import Settings
 
 FIELDS = (
@@ -18,6 +19,10 @@ FIELDS = (
     *("resource_ref", "operation", "status", "duration_ms", "resource_class", "error"),
 )
 
+_CALL_FIELDS = (
+    *("path", "remote_path", "bytes_written", "size", "command_id", "session"),
+    *("workdir_id", "runtime_scope_id", "run_id"),
+)
 _COMMAND_PREVIEW_CHARACTERS = 64
 _STDERR_PREVIEW_CHARACTERS = 256
 _HIDDEN = "[redacted]"
@@ -85,6 +90,18 @@ def configure_logs(settings: LogSettings, secrets: Iterable[str]) -> None:
     )
     logging.basicConfig(level=logging.WARNING, handlers=[handler], force=True)
     logging.captureWarnings(True)
+
+
+def note_call(request: object, response: object) -> None:
+    """Add what may be told of them to this task's log lines. Either may be None."""
+    asked, answered = (getattr(each, "__dict__", {}) for each in (request, response))
+    given = asked | answered
+    fields = {name: given[name] for name in _CALL_FIELDS if given.get(name) is not None}
+    if source := asked.get("command") or asked.get("code"):
+        fields |= command_fields(source)
+    if isinstance(response, ExecuteCommandResponse):
+        fields |= output_fields(response.exit_code, response.stdout, response.stderr)
+    structlog.contextvars.bind_contextvars(**fields)
 
 
 def command_fields(command: str) -> dict[str, object]:

@@ -1,5 +1,6 @@
 """Builds the daemon from its config, and lists the children of the supervision tree."""
 
+import gc
 import resource
 import signal
 from collections.abc import AsyncIterator, Callable
@@ -22,6 +23,7 @@ from daemon.http.tls import server_context
 from daemon.http.tools import ToolRoutes
 from daemon.logs import configure_logs
 from daemon.sites import open_sites
+from daemon.throttle import Throttle
 from gateway_client.contract.errors import ExecServiceError
 from supervisor.clock import wall_clock
 from supervisor.control_plane import ControlPlane
@@ -64,6 +66,8 @@ async def run_service(config: Config, *, is_dev: bool, on_ready: Callable[[str],
             except ExecServiceError as error:
                 raise ConfigError(error.message) from None
             log.info("listening", operation="startup", status="ok", url=url)
+            # What start-up has made lasts, and need not be looked through by every collection.
+            gc.freeze()
             on_ready(url)
             await supervisor.run([Child("signals", stop_on_signal), *children], stop)
 
@@ -82,7 +86,7 @@ async def _assemble(
     )
     plane = ControlPlane(services, config.rules, supervisor)
     await plane.recover()
-    authenticator = Authenticator(config.auth, database, wall_clock)
+    authenticator = Authenticator(config.auth, database, wall_clock, Throttle(config.throttle))
     tools = ToolRoutes(authenticator, plane)
     edge = Edge(
         tools,

@@ -33,6 +33,8 @@ class Busyness(BaseModel):
 class Configured(Busyness):
     commands_started: Annotated[int, Field(ge=0, lt=2**31)]
     is_halted: bool = False
+    is_pristine: bool = False
+    """Until this call, if it asked."""
 
 
 class Replayable(BaseModel):
@@ -137,6 +139,7 @@ class Measurement(BaseModel):
 
 CONFIGURE = Operation("configure", Configured)
 INSPECT = Operation("inspect", Freshness)
+REHEARSE = Operation("rehearse", Done)
 MEASURE = Operation("measure", Measurement)
 HALT = Operation("halt", Done)
 RUN = Operation("run", CommandResult)

@@ -1,5 +1,6 @@
 """Concurrent work whose first refusal comes out as itself, and not in an exception group."""
 
+import itertools
 from collections.abc import AsyncIterator, Awaitable, Callable, Iterable
 from contextlib import asynccontextmanager
 from typing import TypeVar
@@ -38,13 +39,13 @@ async def in_background() -> AsyncIterator[trio.Nursery]:
 async def for_each(items: Iterable[T], work: Callable[[T], Awaitable[None]], width: int) -> None:
     remaining = iter(items)
 
-    async def worker() -> None:
-        for item in remaining:
+    async def worker(first: T) -> None:
+        for item in itertools.chain([first], remaining):
             await work(item)
 
     async with failing_together() as nursery:
-        for _ in range(width):
-            nursery.start_soon(worker)
+        for first in itertools.islice(remaining, width):
+            nursery.start_soon(worker, first)
 
 
 @asynccontextmanager

@@ -118,6 +118,11 @@ class Sandbox:
         answer, _ = await self.ask(operations.CONFIGURE, self._configuration())
         return not answer.is_halted
 
+    async def reconfigure_if_pristine(self, patience: float) -> bool:
+        arguments = self._configuration() | {"inspect": True}
+        answer, _ = await self.ask(operations.CONFIGURE, arguments, patience=patience)
+        return answer.is_pristine
+
     def move_deadline(self, deadline: float) -> None:
         """The agent hears of it with the next `reconfigure` or `attach`."""
         if not self._is_halted:

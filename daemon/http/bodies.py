@@ -4,8 +4,8 @@ import json
 from typing import Any
 
 import trio
-from hypercorn.typing import ASGIReceiveCallable
 
+from daemon.http.connection import Receive
 from gateway_client.contract.errors import InvalidRequest, PayloadTooLarge, RequestTimeout
 
 MAX_DEPTH = 32
@@ -47,7 +47,7 @@ class ShapeGuard:
 
 
 class BodyReader:
-    def __init__(self, receive: ASGIReceiveCallable) -> None:
+    def __init__(self, receive: Receive) -> None:
         self._receive = receive
         self.is_done = False
 
@@ -87,7 +87,7 @@ class BodyReader:
             self.is_done = True
             raise ClientGone
         self.is_done = not message["more_body"]
-        return message["body"]
+        return bytes(message["body"])
 
 
 def parse_object(body: bytes) -> dict[str, Any]:

@@ -10,11 +10,11 @@ import time
 from typing import Any
 
 import structlog
-from hypercorn.typing import ASGIReceiveCallable, ASGISendCallable, Scope
 from prometheus_client import Counter
 from quart_trio import QuartTrio
 
 from daemon.http.bodies import BodyReader, ClientGone, parse_object
+from daemon.http.connection import Message, Receive, Send
 from daemon.http.exchange import Exchange
 from daemon.http.mcp import McpRoute
 from daemon.http.streams import StreamRoutes
@@ -46,12 +46,7 @@ class Edge:
         self._others = others
         self._max_tool_body_bytes = max_tool_body_bytes
 
-    async def __call__(
-        self, scope: Scope, receive: ASGIReceiveCallable, send: ASGISendCallable
-    ) -> None:
-        if scope["type"] != "http":
-            await send({"type": "websocket.close", "code": 1008, "reason": None})
-            return
+    async def __call__(self, scope: Message, receive: Receive, send: Send) -> None:
         started = time.perf_counter()
         headers = dict(scope["headers"])
         offered = headers.get(b"x-request-id", b"")
@@ -65,9 +60,13 @@ class Edge:
         except ClientGone:
             return
         if failure and exchange.status is None:
+            if failure.retry_after:
+                exchange.headers.append((b"retry-after", b"%d" % failure.retry_after))
             await exchange.respond(failure.status, _error_body(failure, request_id))
         _ANSWERS.labels(exchange.status).inc()
         _log_request(exchange, failure, started)
+        # The connection's task goes on to serve other requests.
+        structlog.contextvars.clear_contextvars()
 
     async def _attempt(
         self, exchange: Exchange, headers: dict[bytes, bytes]
@@ -89,7 +88,7 @@ class Edge:
         if path.startswith("/tools/"):
             tool = self._tools.find(method, path)
             body = parse_object(await exchange.body.read(declared, self._max_tool_body_bytes))
-            await exchange.respond(200, await self._tools.call(tool, body, exchange.request_id))
+            await self._tools.serve(exchange, tool, body)
             return
         if path.startswith("/streams/"):
             await self._streams.serve(exchange, headers)
@@ -107,7 +106,8 @@ class Edge:
             if "error" not in state:
                 await exchange.forward(message)
 
-        await self._others(exchange.scope, exchange.replaying(content), send)
+        scope: Any = exchange.scope
+        await self._others(scope, exchange.replaying(content), send)
         if "error" in state:
             raise state["error"]
 
@@ -132,7 +132,7 @@ def _log_request(exchange: Exchange, failure: ExecServiceError | None, started: 
     write = log.info
     if exchange.scope["path"] in _PROBES and not failure:
         write = log.debug
-    elif failure and (failure.status >= 500 or failure.status == 401):
+    elif failure and (failure.status >= 500 or failure.status == 401) and not failure.retry_after:
         write = log.error
     write(
         "request",

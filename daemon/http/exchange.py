@@ -6,18 +6,18 @@ from dataclasses import dataclass, field
 from typing import Any
 
 import trio
-from hypercorn.typing import ASGISendCallable, HTTPScope
 
 from daemon.http.bodies import BodyReader, ClientGone
+from daemon.http.connection import Message, Send
 
 _LINGER_SECONDS = 5
 
 
 @dataclass
 class Exchange:
-    scope: HTTPScope
+    scope: Message
     body: BodyReader
-    send: ASGISendCallable
+    send: Send
     request_id: str
     status: int | None = None
     """Set once the response has begun."""
@@ -45,24 +45,9 @@ class Exchange:
             (b"content-type", b"application/json"),
             (b"content-length", b"%d" % len(content)),
         ]
-        if self.body.is_done:
-            await self.forward(
-                {"type": "http.response.start", "status": status, "headers": headers}
-            )
-            await self.forward({"type": "http.response.body", "body": content})
-            return
-        # The client is still sending. Closing now would reset the connection and lose the answer,
-        # and Hypercorn hangs unless what it has read is taken from it.
-        headers.append((b"connection", b"close"))
         await self.forward({"type": "http.response.start", "status": status, "headers": headers})
-        await self.forward({"type": "http.response.body", "body": content, "more_body": True})
-        with trio.move_on_after(_LINGER_SECONDS), contextlib.suppress(ClientGone):
-            await self.body.discard()
-        async with trio.open_nursery() as nursery:
-            nursery.start_soon(self._discard_quietly)
-            await self.forward({"type": "http.response.body", "body": b""})
-            nursery.cancel_scope.relative_deadline = 1
-
-    async def _discard_quietly(self) -> None:
-        with contextlib.suppress(ClientGone):
-            await self.body.discard()
+        await self.forward({"type": "http.response.body", "body": content})
+        # If the client is still sending, closing now would reset the connection and lose that.
+        if not self.body.is_done:
+            with trio.move_on_after(_LINGER_SECONDS), contextlib.suppress(ClientGone):
+                await self.body.discard()

@@ -40,4 +40,5 @@ class McpRoute:
         if self._endpoint is None:
             module = await trio.to_thread.run_sync(import_module, "daemon.mcp.endpoint")
             self._endpoint = self._endpoint or module.McpEndpoint(self._tools, self._plane)
-        await self._endpoint.serve(exchange, grant, content)
+        with self._authenticator.throttle.admitted(grant.user_id, "mcp"):
+            await self._endpoint.serve(exchange, grant, content)

@@ -1,8 +1,4 @@
-"""Accepts connections and hands each to Hypercorn.
-
-The accept loop is here, and not Hypercorn's, for two reasons: an error while parsing one
-connection must not end the others, and a client that has stopped reading must not hold up shutdown.
-"""
+"""Accepts connections. One's fault ends no other, and none can hold up a shutdown for long."""
 
 import socket
 import ssl
@@ -11,20 +7,12 @@ from contextlib import contextmanager
 
 import structlog
 import trio
-from hypercorn.app_wrappers import ASGIWrapper
-from hypercorn.config import Config as HypercornConfig
-from hypercorn.trio.tcp_server import TCPServer
-from hypercorn.trio.worker_context import WorkerContext
-from hypercorn.typing import ASGIFramework
 from pydantic import Field
 
+from daemon.http.connection import Application, Connection
 from daemon.http.tls import TlsSettings
 from gateway_client.contract.errors import ComputeUnavailable
 from runtime.settings import Seconds, Settings
-
-# Longer than the client keeps an idle connection, so the client is the one to close it.
-_KEEP_ALIVE_SECONDS = 75
-_HANDSHAKE_SECONDS = 10
 
 log = structlog.get_logger()
 
@@ -60,40 +48,33 @@ def url_of(listening: socket.socket, settings: ServerSettings) -> str:
 
 
 async def serve_http(
-    app: ASGIFramework,
+    app: Application,
     listening: socket.socket,
     settings: ServerSettings,
     tls: ssl.SSLContext | None,
 ) -> None:
     """When cancelled, it stops accepting and lets requests in flight finish for a while."""
-    config = HypercornConfig()
-    config.keep_alive_timeout = _KEEP_ALIVE_SECONDS
-    config.keep_alive_max_requests = 2**31
-    config.include_server_header = config.include_date_header = False
-    config.errorlog = None
-    config.ssl_handshake_timeout = _HANDSHAKE_SECONDS
-    context = WorkerContext(None)
-    wrapped = ASGIWrapper(app)
-    open_connections: dict[trio.SocketStream, trio.CancelScope] = {}
+    open_connections: dict[Connection, trio.CancelScope] = {}
 
-    async def serve_connection(stream: trio.SocketStream) -> None:
-        secured = tls and trio.SSLStream(stream, tls, server_side=True, https_compatible=True)
-        with trio.CancelScope(shield=True) as open_connections[stream]:
+    async def serve_connection(plain: trio.SocketStream) -> None:
+        secured = tls and trio.SSLStream(plain, tls, server_side=True, https_compatible=True)
+        connection = Connection(secured or plain, app, "https" if tls else "http")
+        with plain.socket, trio.CancelScope(shield=True) as open_connections[connection]:
             try:
-                await TCPServer(wrapped, config, context, {}, secured or stream).run()  # type: ignore[arg-type]
+                await connection.serve()
             except Exception as error:  # noqa: BLE001
                 log.warning("a connection failed", operation="http", error=repr(error))
             finally:
-                del open_connections[stream]
+                del open_connections[connection]
 
     async def drain() -> None:
-        await context.terminated.set()
         with trio.move_on_after(settings.drain_seconds):
-            while open_connections:  # noqa: ASYNC110
+            while open_connections:
+                for connection in open_connections:
+                    connection.wind_down()
                 await trio.sleep(0.01)
-        for stream, scope in open_connections.items():
+        for scope in open_connections.values():
             scope.cancel()
-            stream.socket.close()
 
     listener = trio.SocketListener(trio.socket.from_stdlib_socket(listening.dup()))
     async with trio.open_nursery() as connections:

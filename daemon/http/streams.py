@@ -5,6 +5,7 @@ from collections.abc import Awaitable, Callable
 from functools import partial
 from typing import Any
 
+from daemon import logs
 from daemon.auth import Authenticator
 from daemon.http.bodies import parse_object
 from daemon.http.exchange import Exchange
@@ -41,9 +42,10 @@ class StreamRoutes:
             declared = int(headers.get(b"content-length", 0))
             signed = await exchange.body.read(declared, _MAX_REQUEST_BYTES)
         body = parse_object(signed)
-        async with self._authenticator.verified("POST", tool.path, body) as auth:
+        async with self._authenticator.verified(tool, body) as auth:
             request = validated(tool, auth, body)
-        await getattr(self, tool.name)(exchange, auth, request)
+            logs.note_call(request, None)
+            await getattr(self, tool.name)(exchange, auth, request)
 
     async def upload_file(self, exchange: Exchange, auth: Principal, request: Any) -> None:
         streams = await self._streams(auth, request.environment_id)

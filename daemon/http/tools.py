@@ -9,10 +9,10 @@ from structlog.contextvars import bind_contextvars
 from daemon import logs
 from daemon.auth import Authenticator
 from daemon.http.callers import Caller, Handler
+from daemon.http.exchange import Exchange
 from daemon.http.workdirs import workdir_handlers
 from gateway_client.contract import diagnostics, environments, runs, tools
 from gateway_client.contract.auth import Principal
-from gateway_client.contract.commands import ExecuteCommandResponse
 from gateway_client.contract.errors import MethodNotAllowed, NotFound
 from gateway_client.contract.fields import EnvironmentRequest, as_request_error
 from gateway_client.contract.tools import ResponseT, Tool
@@ -21,18 +21,6 @@ from supervisor.environments.applications import require_readable
 from supervisor.environments.smoke import smoke_test
 from supervisor.environments.tools import SandboxTools
 from supervisor.store.rows import StopOrder
-
-_LOGGED_FIELDS = (
-    "path",
-    "remote_path",
-    "bytes_written",
-    "size",
-    "command_id",
-    "session",
-    "workdir_id",
-    "runtime_scope_id",
-    "run_id",
-)
 
 
 class ToolRoutes:
@@ -67,22 +55,21 @@ class ToolRoutes:
             raise MethodNotAllowed("tools take POST")
         return self._by_path[path]
 
-    async def call(self, tool: Tool[Any, Any], body: dict[str, Any], request_id: str) -> bytes:
-        async with self._authenticator.verified("POST", tool.path, body) as auth:
-            request = validated(tool, auth, body)
-            response = await self.perform(tool, Caller(auth, request_id), request)
-        # By the declared model, so that a subclass's further fields stay inside the service.
-        content: bytes = tool.response.__pydantic_serializer__.to_json(response)
-        return content
+    async def serve(self, exchange: Exchange, tool: Tool[Any, Any], body: dict[str, Any]) -> None:
+        """What only the log needs is worked out once the answer has gone."""
+        request = response = None
+        try:
+            async with self._authenticator.verified(tool, body) as auth:
+                request = validated(tool, auth, body)
+                response = await self.perform(tool, Caller(auth, exchange.request_id), request)
+            # By the declared model, so that a subclass's further fields stay inside the service.
+            await exchange.respond(200, tool.response.__pydantic_serializer__.to_json(response))
+        finally:
+            logs.note_call(request, response)
 
     async def perform(self, tool: Tool[Any, ResponseT], caller: Caller, request: Any) -> ResponseT:
         """For a caller who is known already."""
         response: ResponseT = await self._handlers[tool.name](caller, request)
-        _log_fields_of(response)
-        if isinstance(response, ExecuteCommandResponse):
-            bind_contextvars(
-                **logs.output_fields(response.exit_code, response.stdout, response.stderr)
-            )
         return response
 
     async def _create(
@@ -152,17 +139,6 @@ def validated(tool: Tool[Any, Any], auth: Principal, body: dict[str, Any]) -> An
     bind_contextvars(user_id=auth.user_id, thread_id=auth.thread_id)
     body.pop("auth_context", None)
     try:
-        request = tool.request.model_validate(body)
+        return tool.request.model_validate(body)
     except ValidationError as error:
         raise as_request_error(error) from None
-    _log_fields_of(request)
-    if source := body.get("command") or body.get("code"):
-        bind_contextvars(**logs.command_fields(source))
-    return request
-
-
-def _log_fields_of(model: object) -> None:
-    fields = vars(model)
-    bind_contextvars(
-        **{name: fields[name] for name in _LOGGED_FIELDS if fields.get(name) is not None}
-    )

@@ -12,6 +12,7 @@ import trio
 from mcp import types
 from mcp.server.streamable_http_manager import StreamableHTTPSessionManager
 
+from daemon import logs
 from daemon.http.callers import Caller
 from daemon.http.exchange import Exchange
 from daemon.http.tools import ToolRoutes, validated
@@ -60,9 +61,9 @@ class McpEndpoint:
         started, fault = time.perf_counter(), None
         added: dict[str, str] = {}
         try:
-            result = offer.success(
-                await self._perform(grant, caller, name, arguments, added), added
-            )
+            response = await self._perform(grant, caller, name, arguments, added)
+            logs.note_call(None, response)
+            result = offer.success(response, added)
         except errors.ExecServiceError as error:
             result, fault = offer.failure(error, added), error
         except Exception:
@@ -94,6 +95,7 @@ class McpEndpoint:
         tool, named = offer.OFFERED[name], arguments.get("environment_id")
         # A request that is wrong starts no environment.
         request = validated(tool, caller.auth, {**arguments, "environment_id": named or "-"})
+        logs.note_call(request, None)
         if isinstance(request, RunOptions) and tool is not tools.START_COMMAND:
             request.max_output_bytes = arguments.get("max_output_bytes") or self._output_bytes
         if named:

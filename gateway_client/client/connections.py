@@ -1,27 +1,29 @@
 """Kept-alive connections to one service.
 
-They are httpx's own, from httpcore, without the layers above them. httpx's pool looks at every
-connection on every request, and its client adds cookies, redirects and proxies from the
-environment. None of that is wanted here, and it is a noticeable part of a short call.
+The streams are httpx's own, from httpcore, without the layers above them. httpx's pool looks at
+every connection on every request, its HTTP parser is pure Python, and its client adds cookies,
+redirects and proxies from the environment. Together they would be a third of a short call.
 """
 
 import contextlib
+import itertools
+import re
 import ssl
 from collections import deque
 from collections.abc import Iterator, Mapping
 from functools import cached_property
-from typing import Any
 
 import httpcore
 import httpx
 
-from gateway_client.client.io import Io, Receiver
-from gateway_client.contract.errors import ComputeUnavailable
+from gateway_client.client.io import Io
+from gateway_client.client.wire import Answer, Sink, Wire
+from gateway_client.contract.errors import ComputeUnavailable, InvalidRequest
 
 CONNECT_SECONDS = 5
 # A long command holds its connection, so only the idle ones have a cap.
 _MAX_IDLE = 100
-_IDLE_SECONDS = 30
+_UNSENDABLE = re.compile(r"[\x00-\x1f\x7f]")
 _FAULTS = (httpcore.NetworkError, httpcore.TimeoutException, httpcore.ProtocolError, ssl.SSLError)
 
 
@@ -38,7 +40,9 @@ class Connections:
             raise ValueError(f"the service's URL must begin with http:// or https://, not {url!r}")
         self._io = io
         self._verify = verify
-        self._idle: deque[Any] = deque()
+        self._idle: deque[Wire] = deque()
+        self._prefix = self._base.raw_path.rstrip(b"/").decode()
+        self._host_line = f"Host: {self._base.netloc.decode()}"
 
     async def send(
         self,
@@ -47,48 +51,48 @@ class Connections:
         headers: Mapping[str, str],
         content: bytes | Iterator[bytes],
         wait: float,
-        receive: Receiver | None = None,
-    ) -> httpcore.Response:
-        """Content in pieces, whose length must be in `headers`, and `receive` need BlockingIo."""
-        base = self._base
-        url = httpcore.URL(
-            scheme=base.raw_scheme,
-            host=base.raw_host,
-            port=base.port,
-            target=base.raw_path.rstrip(b"/") + target.encode(),
-        )
-        fields = [(b"Host", base.netloc)]
+        sink: Sink | None = None,
+    ) -> Answer:
+        """For content in pieces, `headers` must have the length."""
+        lines = [f"{method} {self._prefix}{target} HTTP/1.1", self._host_line]
+        lines += [f"{name}: {value}" for name, value in headers.items()]
+        if _UNSENDABLE.search("".join(lines)):
+            raise InvalidRequest("a header, such as the admin token, holds a control character")
         if isinstance(content, bytes):
-            fields.append((b"Content-Length", b"%d" % len(content)))
-        fields += [(name.encode(), value.encode()) for name, value in headers.items()]
-        timeout = {"connect": CONNECT_SECONDS, "read": wait, "write": wait}
-        request = httpcore.Request(
-            method, url, headers=fields, content=content, extensions={"timeout": timeout}
-        )
-        connection = await self._take(url.origin)
+            lines.append(f"Content-Length: {len(content)}")
+        head = "\r\n".join([*lines, "", ""]).encode()
+        parts = [head + content] if isinstance(content, bytes) else itertools.chain([head], content)
         try:
-            response = await self._io.exchange(connection, request, receive)
+            wire, is_kept = await self._take(), False
+            try:
+                answer = await wire.exchange(parts, wait, sink)
+                is_kept = answer.keeps_alive and len(self._idle) < _MAX_IDLE
+            finally:
+                if not is_kept:
+                    await wire.close()
         except _FAULTS as error:
             raise ComputeUnavailable(
                 f"no answer from the service at {self.url}: {str(error) or repr(error)}"
             ) from error
-        if connection.is_idle() and len(self._idle) < _MAX_IDLE:
-            self._idle.append(connection)
-        else:
-            await self._io.hang_up(connection)
-        return response
+        if is_kept:
+            self._idle.append(wire)
+        return answer
 
     async def close(self) -> None:
-        with self._io.shielded():
-            while self._idle:
-                await self._io.hang_up(self._idle.pop())
+        while self._idle:
+            await self._idle.pop().close()
 
-    async def _take(self, origin: httpcore.Origin) -> Any:
+    async def _take(self) -> Wire:
         with contextlib.suppress(IndexError):
-            while (connection := self._idle.pop()).has_expired():
-                await self._io.hang_up(connection)
-            return connection
-        return self._io.connection_class(origin, self._ssl_context, _IDLE_SECONDS)
+            while not (wire := self._idle.pop()).is_usable:
+                await wire.close()
+            return wire
+        io, tls, host = self._io, self._ssl_context, self._base.raw_host.decode()
+        port = self._base.port or (443 if tls else 80)
+        stream = await io.result(io.network.connect_tcp(host, port, CONNECT_SECONDS))
+        if tls:
+            stream = await io.result(stream.start_tls(tls, host, CONNECT_SECONDS))
+        return Wire(io, stream)
 
     @cached_property
     def _ssl_context(self) -> ssl.SSLContext | None:

@@ -6,7 +6,7 @@ with no loop and no thread, and the blocking client is the async one's own code.
 
 import contextlib
 import time
-from collections.abc import Callable, Coroutine
+from collections.abc import Awaitable, Callable, Coroutine
 from contextlib import AbstractContextManager
 from typing import Any, Protocol, TypeVar
 
@@ -16,20 +16,17 @@ import httpcore
 from gateway_client.client.threads import in_own_thread
 
 T = TypeVar("T")
-Receiver = Callable[[httpcore.Response], None]
-"""Reads the body of a 200 itself, which is then not kept."""
 
 
 class Io(Protocol):
     @property
-    def connection_class(self) -> Callable[..., Any]: ...
+    def network(self) -> Any:
+        """One of httpcore's network backends."""
 
-    async def exchange(
-        self, connection: Any, request: httpcore.Request, receive: Receiver | None
-    ) -> httpcore.Response:
-        """The response, read whole. If this fails, the connection has been closed."""
+    def result(self, called: Any) -> Awaitable[Any]:
+        """What a method of that, or of one of its streams, comes to."""
 
-    async def hang_up(self, connection: Any) -> None: ...
+    async def hang_up(self, stream: Any) -> None: ...
 
     async def sleep(self, seconds: float) -> None: ...
 
@@ -39,23 +36,13 @@ class Io(Protocol):
 
 
 class AsyncIo:
-    connection_class = httpcore.AsyncHTTPConnection
+    network = httpcore.AnyIOBackend()
 
-    async def exchange(
-        self,
-        connection: httpcore.AsyncHTTPConnection,
-        request: httpcore.Request,
-        receive: Receiver | None,
-    ) -> httpcore.Response:
-        assert receive is None
-        response = await connection.handle_async_request(request)
-        await response.aread()
-        with self.shielded():
-            await response.aclose()
-        return response
+    def result(self, called: Awaitable[T]) -> Awaitable[T]:
+        return called
 
-    async def hang_up(self, connection: httpcore.AsyncHTTPConnection) -> None:
-        await connection.aclose()
+    async def hang_up(self, stream: httpcore.AsyncNetworkStream) -> None:
+        await stream.aclose()
 
     async def sleep(self, seconds: float) -> None:
         await anyio.sleep(seconds)
@@ -68,24 +55,13 @@ class AsyncIo:
 
 
 class BlockingIo:
-    connection_class = httpcore.HTTPConnection
+    network = httpcore.SyncBackend()
 
-    async def exchange(
-        self,
-        connection: httpcore.HTTPConnection,
-        request: httpcore.Request,
-        receive: Receiver | None,
-    ) -> httpcore.Response:
-        response = connection.handle_request(request)
-        with contextlib.closing(response):
-            if receive and response.status == 200:
-                receive(response)
-            else:
-                response.read()
-        return response
+    async def result(self, called: T) -> T:
+        return called
 
-    async def hang_up(self, connection: httpcore.HTTPConnection) -> None:
-        connection.close()
+    async def hang_up(self, stream: httpcore.NetworkStream) -> None:
+        stream.close()
 
     async def sleep(self, seconds: float) -> None:
         time.sleep(seconds)  # noqa: ASYNC251

@@ -1,5 +1,6 @@
 """Signs, sends and retries calls, and turns answers into results or errors."""
 
+import contextlib
 import random
 import secrets
 import time
@@ -7,11 +8,11 @@ from collections.abc import Awaitable, Callable, Mapping
 from typing import Any, TypeVar
 from urllib.parse import quote, urlencode
 
-import httpcore
 from pydantic import BaseModel, ValidationError
 
 from gateway_client.client.connections import CONNECT_SECONDS, Connections
 from gateway_client.client.io import Io
+from gateway_client.client.wire import Answer
 from gateway_client.contract import signing
 from gateway_client.contract.admin.routes import Route
 from gateway_client.contract.auth import ADMIN_TOKEN_HEADER
@@ -122,26 +123,36 @@ class Session:
         while True:
             try:
                 return await attempt()
-            except ComputeUnavailable:
-                give_up = give_up or time.monotonic() + self._retry_seconds
-                if time.monotonic() + pause > give_up:
+            except ExecServiceError as error:
+                if not (error.retry_after or isinstance(error, ComputeUnavailable)):
                     raise
-            await self.io.sleep(pause * random.uniform(0.5, 1))
+                give_up = give_up or time.monotonic() + self._retry_seconds
+                if time.monotonic() + error.retry_after + pause > give_up:
+                    raise
+                await self.io.sleep(error.retry_after + pause * random.uniform(0.5, 1))
             pause = min(pause * 2, _LONGEST_PAUSE_SECONDS)
 
     def parse(
-        self, response: httpcore.Response, model: type[ResponseT], success: tuple[int, ...] = (200,)
+        self, response: Answer, model: type[ResponseT], success: tuple[int, ...] = (200,)
     ) -> ResponseT:
+        if response.status in success:
+            with contextlib.suppress(ValidationError):
+                return model.model_validate_json(response.content)
+        error = self._error_in(response)
+        wait = response.headers.get(b"retry-after", b"")
+        if response.status in (429, 503) and wait.isdigit():
+            error.retry_after = int(wait[:9])
+        raise error
+
+    def _error_in(self, response: Answer) -> ExecServiceError:
         status = response.status
         try:
-            if status in success:
-                return model.model_validate_json(response.content)
             refusal = ErrorResponse.model_validate_json(response.content)
         except ValidationError:
             # A proxy in front of the service says this while the service restarts.
             kind = ComputeUnavailable if status in (502, 503, 504) else ExecServiceError
             url = self.connections.url
-            raise kind(f"{url} gave an answer that is not the service's ({status})") from None
+            return kind(f"{url} gave an answer that is not the service's ({status})")
         fallback = ComputeUnavailable if status == 503 else ExecServiceError
         error = ERRORS_BY_CODE.get(refusal.code, fallback)(
             refusal.error,
@@ -150,7 +161,7 @@ class Session:
             state=refusal.state,
         )
         error.code, error.status = refusal.code, status
-        raise error
+        return error
 
 
 def _checked(model: type[BaseModel], fields: Mapping[str, Any]) -> BaseModel:

@@ -7,11 +7,8 @@ import secrets
 import threading
 from collections.abc import Iterator, Mapping
 from concurrent.futures import CancelledError
-from functools import partial
 from pathlib import Path
 from typing import Any, BinaryIO
-
-import httpcore
 
 from gateway_client.client.io import finish
 from gateway_client.client.session import ANSWER_SECONDS, Session
@@ -69,12 +66,26 @@ class Stream:
         sign = session.signer(tool, self._auth, dict(self._fields))
 
         async def attempt() -> None:
-            receive = partial(self._receive, target)
-            response = await session.connections.send(
-                "POST", tool.path, {}, sign(), ANSWER_SECONDS, receive
+            target.seek(0)
+            target.truncate()
+            digest = hashlib.sha256()
+
+            def keep(block: bytes) -> None:
+                self._go_on()
+                digest.update(block)
+                target.write(block)
+
+            answer = await session.connections.send(
+                "POST", tool.path, {}, sign(), ANSWER_SECONDS, keep
             )
-            if response.status != 200:
-                session.parse(response, tool.response)
+            if answer.status != 200:
+                session.parse(answer, tool.response)
+            # A workdir's file is live, so it has no hash that could be known beforehand.
+            promised = answer.headers.get(files.CONTENT_HASH_HEADER.lower().encode())
+            if tool is tools.STREAM_DOWNLOAD and promised != digest.hexdigest().encode():
+                raise ChecksumMismatch(
+                    f"{self._fields['remote_path']} changed while it was read, or on the way"
+                )
 
         finish(session.with_retries(attempt))
 
@@ -95,22 +106,6 @@ class Stream:
             if not (block := source.read(min(left, _BLOCK_BYTES))):
                 raise ChecksumMismatch("the file got shorter while it was sent")
             yield block
-
-    def _receive(self, target: BinaryIO, response: httpcore.Response) -> None:
-        target.seek(0)
-        target.truncate()
-        digest = hashlib.sha256()
-        for block in response.iter_stream():
-            self._go_on()
-            digest.update(block)
-            target.write(block)
-        # A workdir's file is live, so it has no hash that could be known beforehand.
-        if self._tool is tools.STREAM_WORKDIR_DOWNLOAD:
-            return
-        headers = {name.lower(): value for name, value in response.headers}
-        if headers.get(files.CONTENT_HASH_HEADER.lower().encode()) != digest.hexdigest().encode():
-            path = self._fields["remote_path"]
-            raise ChecksumMismatch(f"{path} changed while it was read, or was damaged on the way")
 
     def _go_on(self) -> None:
         if self.abandoned.is_set():

@@ -11,6 +11,8 @@ class ExecServiceError(Exception):
     """The root of the tree, and what a client raises for a code that it does not know."""
 
     status = 500
+    retry_after = 0
+    """If set: nothing was done, and the call may be sent again after this many seconds."""
 
     def __init__(
         self,
@@ -235,6 +237,13 @@ class TooManyEnvironments(ExecServiceError):
     status = 429
 
 
+class TooManyCalls(ExecServiceError):
+    """The user is past their rate of calls, or has too many in flight. See Retry-After."""
+
+    status = 429
+    retry_after = 1
+
+
 class TooManyWorkdirs(ExecServiceError):
     """The user holds as many workdirs as they may."""
 
@@ -269,6 +278,12 @@ class BackendUnavailable(ComputeUnavailable):
 
 class CapacityExhausted(ComputeUnavailable):
     """The service has no room for another environment."""
+
+
+class Overloaded(ComputeUnavailable):
+    """The service has too many calls in flight. See Retry-After."""
+
+    retry_after = 1
 
 
 class UnderMaintenance(ComputeUnavailable):

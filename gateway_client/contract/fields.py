@@ -1,5 +1,6 @@
 """The base models, and the field types that several of them share."""
 
+import re
 from collections.abc import Callable
 from datetime import UTC, datetime
 from functools import partial
@@ -19,6 +20,8 @@ from pydantic_core import PydanticCustomError
 from gateway_client.contract import paths
 from gateway_client.contract.errors import InvalidPath, InvalidRequest
 
+_CONTROL = re.compile(r"[\x00-\x1f\x7f]")
+
 
 class RequestModel(BaseModel):
     """Takes no unknown field and converts no type. A null stands for an absent field."""
@@ -30,7 +33,7 @@ class RequestModel(BaseModel):
     @model_validator(mode="before")
     @classmethod
     def _drop_nulls(cls, value: Any) -> Any:
-        if isinstance(value, dict):
+        if isinstance(value, dict) and None in value.values():
             return {name: item for name, item in value.items() if item is not None}
         return value
 
@@ -83,7 +86,7 @@ def _without_nul(value: str) -> str:
 
 
 def _printable(value: str) -> str:
-    if any(character < " " or character == "\x7f" for character in value):
+    if _CONTROL.search(value):
         raise ValueError("must not hold a control character")
     return value
 

@@ -4,14 +4,17 @@ import hashlib
 import hmac
 import json
 from collections.abc import Mapping
+from functools import lru_cache
 from typing import Any
+
+_CANONICAL = json.JSONEncoder(
+    sort_keys=True, separators=(",", ":"), ensure_ascii=False, allow_nan=False
+)
 
 
 def canonical_json(value: object) -> bytes:
     """Raises ValueError for what JSON in UTF-8 cannot carry: NaN, infinity, a lone surrogate."""
-    return json.dumps(
-        value, sort_keys=True, separators=(",", ":"), ensure_ascii=False, allow_nan=False
-    ).encode()
+    return _CANONICAL.encode(value).encode()
 
 
 def uncarriable_field(body: Mapping[str, Any]) -> str | None:
@@ -35,4 +38,12 @@ def sign(secret: str, method: str, path: str, body: Mapping[str, Any]) -> str:
     """The value of `auth_context.token` for this request."""
     context = body["auth_context"]
     lines = (method, path, str(context["issued_at"]), context["nonce"], payload_hash(body))
-    return hmac.digest(secret.encode(), "\n".join(lines).encode(), "sha256").hex()
+    signature = _keyed(secret).copy()
+    signature.update("\n".join(lines).encode())
+    return signature.hexdigest()
+
+
+@lru_cache(maxsize=4)
+def _keyed(secret: str) -> hmac.HMAC:
+    """OpenSSL takes longer to set one up than to sign with it."""
+    return hmac.new(secret.encode(), digestmod="sha256")

@@ -85,6 +85,8 @@ def explained(subject: str) -> Iterator[None]:
 
 def resolve(path: str, *, to_write: bool = False) -> str:
     """The real, link-free path that a tool's `path` means."""
+    if path in paths.WRITABLE_ROOTS:
+        return path
     try:
         real = os.path.realpath(respell(path))
     except RecursionError:

@@ -17,6 +17,8 @@ from runtime.agent.pipes import Head, Output
 from runtime.agent.records import Reply
 from runtime.agent.sessions import Call, Sessions
 
+_REHEARSAL_SECONDS = 10
+
 
 class Execution:
     def __init__(self, loop: Loop, commands: Commands, disk: Disk, is_successor: bool) -> None:
@@ -24,6 +26,7 @@ class Execution:
         self._commands = commands
         self._disk = disk
         self._owes_restart_notice = is_successor
+        self._next_outputs: list[Output] = []
         self._cancelled_runs: set[str] = set()
         self.background = Background(loop, commands)
         self.sessions = Sessions(loop, commands)
@@ -46,16 +49,17 @@ class Execution:
         job = shell_job(command, confine.resolve(cwd), {**self.variables, **variables})
         running = Command(job, may_write, run_id)
         stdout, stderr = Head(max_output), Head(max_output)
-        outputs = [Output(self._loop, each.add) for each in (stdout, stderr)]
+        outputs, self._next_outputs = self._next_outputs or self._new_outputs(), []
+        outputs[0].sink, outputs[1].sink = stdout.add, stderr.add
         stdin_fd = memory_file(stdin) if stdin else os.open(os.devnull, os.O_RDONLY)
         try:
             with self._counted():
                 streams = (stdin_fd, *(each.write_end for each in outputs))
                 await self._commands.run(running, streams, timeout)
         finally:
-            os.close(stdin_fd)
             for output in outputs:
-                output.finish()
+                output.cut()
+            self._loop.call_later(0, lambda: self._tidy(stdin_fd, outputs))
         result = {
             **running.outcome(),
             "stdout_size": len(stdout.kept),
@@ -116,11 +120,31 @@ class Execution:
         is_full = await self._is_disk_full(call.may_write, result["exit_code"])
         return {**result, "disk_full": is_full}, data
 
+    async def rehearse(self, _: bytes) -> Reply:
+        """While it waits for its user. A keeper's first command takes twice as long as its next."""
+        with contextlib.suppress(errors.ExecServiceError, OSError), open(os.devnull, "r+b") as null:
+            await self._disk.refresh()
+            command = Command(shell_job(":", "/", {}), may_write=True)
+            await self._commands.run(command, (null.fileno(),) * 3, _REHEARSAL_SECONDS)
+        self._next_outputs = self._next_outputs or self._new_outputs()
+        return {}, b""
+
     async def cancel_runs(self, _: bytes, run_ids: list[str]) -> Reply:
         self._cancelled_runs.update(run_ids)
         await self._commands.cancel_runs(self._cancelled_runs)
         await self.sessions.cancel_runs(self._cancelled_runs)
         return {}, b""
+
+    def _new_outputs(self) -> list[Output]:
+        return [Output(self._loop), Output(self._loop)]
+
+    def _tidy(self, stdin_fd: int, outputs: list[Output]) -> None:
+        """After the answer has gone, when nobody waits for it."""
+        os.close(stdin_fd)
+        for output in outputs:
+            output.finish()
+        with contextlib.suppress(OSError):
+            self._next_outputs = self._next_outputs or self._new_outputs()
 
     def require_running(self) -> None:
         if self.is_halted:

@@ -12,7 +12,7 @@ from __future__ import annotations
 
 import contextlib
 import errno
-import json
+import marshal
 import os
 import resource
 import signal
@@ -48,7 +48,7 @@ class Job:
 
     def encode(self) -> bytes:
         fields = (self.program, self.arguments, self.cwd, self.variables, bool(self.on_start))
-        return json.dumps((self.keeps_leftovers, fields)).encode()
+        return marshal.dumps((self.keeps_leftovers, fields))
 
     def note_start(self, pid: int) -> None:
         self.pid = pid
@@ -86,10 +86,12 @@ class Keeper:
         """Return the exit code of the job's shell."""
         self._report = (_ENDED_WITH_CHILDREN, _KILLED)
         self._job, self._reported = job, Event()
-        job_fd = memory_file(job.encode())
+        job_fd = memory_file(encoded := job.encode())
         try:
             with contextlib.suppress(ConnectionError):
-                socket.send_fds(self._socket, [b"."], [job_fd, stdin, stdout, stderr])
+                socket.send_fds(
+                    self._socket, [b"%d" % len(encoded)], [job_fd, stdin, stdout, stderr]
+                )
             await self._reported
             # The keeper's copy of the descriptor shares this offset.
             if os.lseek(job_fd, 0, os.SEEK_CUR) == 0:
@@ -195,9 +197,10 @@ def _serve(agent: socket.socket, rlimits: dict[int, int]) -> None:
     linux.adopt_orphans()
     linux.die_first_for_memory()
     os.set_inheritable(agent.fileno(), False)
-    while fds := socket.recv_fds(agent, 1, 4)[1]:
-        with open(fds[0], "rb", buffering=0) as file:
-            keeps_leftovers, job = json.loads(file.read())
+    while (order := socket.recv_fds(agent, 16, 4))[1]:
+        size, fds = order[:2]
+        keeps_leftovers, job = marshal.loads(os.read(fds[0], int(size)))
+        os.close(fds[0])
         kind, number = _run_job(agent, fds[1:], *job)
         agent.send(_REPORT.pack(kind, number))
         if kind == _ENDED_WITH_CHILDREN:

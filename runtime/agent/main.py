@@ -43,6 +43,7 @@ class Agent:
         operations: link.Operations = {
             "configure": self._configure,
             "inspect": self._inspect,
+            "rehearse": execution.rehearse,
             "measure": self._measure,
             "halt": self._halt,
             "run": execution.run,
@@ -98,8 +99,10 @@ class Agent:
         processes: int | None,
         workdir: dict[str, int] | None = None,
         has_process_cgroup: bool = False,
+        inspect: bool = False,
     ) -> Reply:
         execution = self._execution
+        found = (await self._inspect(b""))[0] if inspect else {}
         execution.variables = {**self._own_variables, **variables}
         self._disk.configure(disk_bytes, floor_bytes, workdir)
         largest_file = max(disk_bytes, workdir["quota_bytes"] if workdir else 0)
@@ -120,6 +123,7 @@ class Agent:
             "commands_started": execution.started_count,
             "background_count": execution.background.running_count,
             "is_halted": execution.is_halted,
+            **found,
         }, b""
 
     async def _inspect(self, _: bytes) -> Reply:

@@ -117,15 +117,22 @@ class Lifecycle:
                 raise errors.ComputeUnavailable("the service was interrupted while starting it")
             if launch.workdir:
                 await trio.to_thread.run_sync(require_present, launch.workdir)
-            if self._row.state == State.CREATING:
+            # A spare that gets no file can be checked by the call that starts its clock.
+            is_spare = self._row.state == State.WARM_BINDING
+            is_checked_last = is_spare and not launch.inputs and await skills.has_nothing_to_do()
+            if not is_spare:
                 await sandbox.start()
-            else:
+            elif not is_checked_last:
                 await spares.require_pristine(sandbox)
-            await place_inputs(sandbox, self._services.objects, launch.inputs)
-            await skills.refresh()
+            if not is_checked_last:
+                await place_inputs(sandbox, self._services.objects, launch.inputs)
+                await skills.refresh()
             now = clock()
             sandbox.deadline = trio.current_time() + self._row.max_runtime_seconds
-            await sandbox.reconfigure()
+            if is_checked_last:
+                await spares.require_pristine(sandbox, and_reconfigure=True)
+            else:
+                await sandbox.reconfigure()
         except ExecServiceError as error:
             # The key is freed, so that the same request can be tried again.
             await self._become(
@@ -138,7 +145,13 @@ class Lifecycle:
             environment.started.settle(error)
         else:
             environment.touch()
-            await self._become(State.RUNNING, started_at=now, last_seen_at=now)
+            database, started = self._services.database, {"started_at": now, "last_seen_at": now}
+            # Nothing else writes the row now, so it may be told once it is flushed.
+            row = await database.transact_lightly(
+                environments.transition, environment.row, State.RUNNING, started
+            )
+            await database.flush().wait()
+            environment.update(row)
             environment.started.settle(None)
 
     async def _adopt(self, sandbox: Sandbox) -> None:

@@ -93,6 +93,7 @@ class ResourceManager:
         if environment is None:
             raise not_running(await self.look_up(auth, environment_id))
         _owned(auth, environment.stored_row)
+        CHILD_RUN.set(None)
         if auth and auth.run_id and environment.state == State.RUNNING:
             name = (environment_id, auth.run_id)
             if await self._database.transact_lightly(runs.parent_of_active, *name):

@@ -15,6 +15,8 @@ from supervisor.environments.environment import Environment
 from supervisor.store import environments
 from supervisor.store.database import Database
 
+_ANSWER_SECONDS = 5
+
 
 class SpareUnfit(BackendUnavailable):
     """The request that claimed it can still be served by a cold start."""
@@ -34,6 +36,7 @@ async def stand_by(
         elif environment.may_start:
             environment.may_start = False
             await sandbox.start()
+            await sandbox.ask(operations.REHEARSE, {})
             environment.update(await database.transact(environments.make_ready, environment.row))
         else:
             environment.update(
@@ -48,10 +51,14 @@ async def stand_by(
     environment.update(await database.transact(environments.retire, environment_id, clock(), fault))
 
 
-async def require_pristine(sandbox: Sandbox) -> None:
+async def require_pristine(sandbox: Sandbox, *, and_reconfigure: bool = False) -> None:
     try:
-        found, _ = await sandbox.ask(operations.INSPECT, {}, patience=5)
+        if and_reconfigure:
+            is_pristine = await sandbox.reconfigure_if_pristine(_ANSWER_SECONDS)
+        else:
+            found, _ = await sandbox.ask(operations.INSPECT, {}, patience=_ANSWER_SECONDS)
+            is_pristine = found.is_pristine
     except ExecServiceError as error:
         raise SpareUnfit(f"the spare did not answer: {error}") from None
-    if not found.is_pristine:
+    if not is_pristine:
         raise SpareUnfit("the spare had been used")

@@ -46,6 +46,16 @@ class Projection:
                 log.warning("skills are not current", operation="skills", error=error.message)
                 await trio.sleep(_RETRY_SECONDS)
 
+    async def has_nothing_to_do(self) -> bool:
+        """For a new environment. If so, it is current."""
+        environment, changes = self._environment, self._environment.skill_changes
+        if self._settings.root:
+            user_id = str(environment.stored_row.user_id)
+            if await self._database.transact_lightly(skills.granted, user_id):
+                return False
+        environment.skill_changes_applied = changes
+        return True
+
     async def refresh(self) -> None:
         environment, changes = self._environment, self._environment.skill_changes
         if self._settings.root:

@@ -6,6 +6,7 @@ import os
 from collections.abc import AsyncIterator, Callable, Iterator, Mapping
 from contextlib import ExitStack, asynccontextmanager, closing, contextmanager, suppress
 from datetime import UTC, datetime
+from functools import cache
 from pathlib import Path
 from typing import Any, Concatenate, ParamSpec, TypeVar
 
@@ -15,8 +16,8 @@ from prometheus_client import Counter
 from pydantic import BaseModel, Field, ValidationInfo, field_validator
 
 from gateway_client.contract.errors import DatabaseUnavailable
-from runtime.parallel import failing_together
 from runtime.settings import ConfigPath, Settings, anchor
+from supervisor.store.flushes import Flush, Flusher
 from supervisor.store.migrations import migrate
 
 P = ParamSpec("P")
@@ -28,6 +29,8 @@ NOW = "strftime('%Y-%m-%dT%H:%M:%f+00:00')"
 _OPERATIONS = Counter(
     "exec_service_storage_operations", "Database transactions.", ["operation", "status"]
 )
+_counter = cache(_OPERATIONS.labels)
+
 _DSN_PREFIX = "sqlite:///"
 _BUSY_MILLISECONDS = 1000
 _QUEUE_SECONDS = 5
@@ -103,8 +106,8 @@ class Database:
         self._eager = eager
         self._log_fd = log_fd
         self._turn = trio.StrictFIFOLock()
-        self._flushing = trio.Lock()
-        self._eager_commits = self._flushed_commits = 0
+        self._is_in_thread = False
+        self._flusher = Flusher(log_fd)
         self.instance_id: str = connection.execute("SELECT instance_id FROM exec_instance").get
 
     async def transact(
@@ -120,11 +123,13 @@ class Database:
                 result = work(Transaction(self._connection), *args, **kwargs)
             return result  # noqa: RET504
 
-        with trio.move_on_after(_QUEUE_SECONDS):
-            async with self._turn:
-                return await trio.to_thread.run_sync(run)
-        _OPERATIONS.labels("transact", "error").inc()
-        raise DatabaseUnavailable(f"the database has been busy for {_QUEUE_SECONDS} s")
+        await self._take_turn()
+        self._is_in_thread = True
+        try:
+            return await trio.to_thread.run_sync(run)
+        finally:
+            self._is_in_thread = False
+            self._turn.release()
 
     async def transact_lightly(
         self, work: Callable[Concatenate[Transaction, P], T], /, *args: P.args, **kwargs: P.kwargs
@@ -133,31 +138,23 @@ class Database:
 
         The commit survives any crash of the process, and a power cut once a later one is flushed.
         """
-        if not self._turn.locked():
-            with _metered("transact_lightly"), suppress(apsw.BusyError), self._eager:
-                return work(Transaction(self._eager), *args, **kwargs)
+        if self._is_in_thread:
+            await self._take_turn()
+            # Nothing waits from here to the commit, so no thread can begin in between.
+            self._turn.release()
+        with _metered("transact_lightly"), suppress(apsw.BusyError), self._eager:
+            return work(Transaction(self._eager), *args, **kwargs)
         return await self.transact(work, *args, **kwargs)
 
-    @asynccontextmanager
-    async def transact_eagerly(self, work: Callable[[Transaction], T]) -> AsyncIterator[T]:
-        """A light transaction that is flushed while the block runs, and is durable on exit."""
-        result = await self.transact_lightly(work)
-        self._eager_commits += 1
-        async with failing_together() as nursery:
-            nursery.start_soon(self._flush, self._eager_commits)
-            yield result
+    def flush(self) -> Flush:
+        """It begins at once. When it is done, every light transaction so far is durable."""
+        return self._flusher.ask()
 
-    async def _flush(self, commits: int) -> None:
-        """Commits that arrive during one flush share the next."""
-        with trio.CancelScope(shield=True):
-            async with self._flushing:
-                if self._flushed_commits < commits:
-                    covered = self._eager_commits
-                    try:
-                        await trio.to_thread.run_sync(os.fdatasync, self._log_fd)
-                    except OSError as error:
-                        raise DatabaseUnavailable(f"the database's disk failed: {error}") from None
-                    self._flushed_commits = covered
+    async def _take_turn(self) -> None:
+        with trio.move_on_after(_QUEUE_SECONDS):
+            return await self._turn.acquire()
+        _OPERATIONS.labels("transact", "error").inc()
+        raise DatabaseUnavailable(f"the database has been busy for {_QUEUE_SECONDS} s")
 
     async def read(
         self, work: Callable[Concatenate[Transaction, P], T], /, *args: P.args, **kwargs: P.kwargs
@@ -232,7 +229,7 @@ def _as_outage() -> Iterator[None]:
     try:
         yield
     except _OUTAGES as error:
-        raise DatabaseUnavailable(f"the database cannot be used: {error}") from error
+        raise _outage(error) from error
 
 
 @contextmanager
@@ -240,16 +237,21 @@ def _metered(operation: str) -> Iterator[None]:
     """A transaction that its own work refuses is no fault of the database."""
     status = "success"
     try:
-        with _as_outage():
-            yield
-    except DatabaseUnavailable:
+        yield
+    except _OUTAGES as error:
         status = "error"
-        raise
+        raise _outage(error) from error
     finally:
-        _OPERATIONS.labels(operation, status).inc()
+        _counter(operation, status).inc()
+
+
+def _outage(error: Exception) -> DatabaseUnavailable:
+    return DatabaseUnavailable(f"the database cannot be used: {error}")
 
 
 def _to_sql(value: object) -> Any:
+    if value is None or type(value) in (str, int):
+        return value
     if isinstance(value, datetime):
         return value.astimezone(UTC).isoformat(timespec="microseconds")
     if isinstance(value, BaseModel):

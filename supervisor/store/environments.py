@@ -145,21 +145,33 @@ def transition(
     transaction: Transaction, row: EnvironmentRow, target: State, changes: Mapping[str, object]
 ) -> EnvironmentRow:
     """Compare and set. The row's activity, which is otherwise saved in batches, goes with it."""
-    if target not in states.TRANSITIONS[row.state]:
-        raise IllegalTransition(f"{row.state} cannot become {target}")
     columns = {
-        **row.model_dump(include={"command_count", "last_active_at", "resource_ref"}),
+        **{
+            name: getattr(row, name) for name in ("command_count", "last_active_at", "resource_ref")
+        },
         **({"metadata_json": None} if target in states.FINISHED else {}),
         **changes,
-        "state": target,
     }
+    return _change_state(transaction, row.environment_id, row.state, target, columns)
+
+
+def _change_state(
+    transaction: Transaction,
+    environment_id: str,
+    state: State,
+    target: State,
+    changes: Mapping[str, object],
+) -> EnvironmentRow:
+    if target not in states.TRANSITIONS[state]:
+        raise IllegalTransition(f"{state} cannot become {target}")
+    columns = {**changes, "state": target}
     changed = transaction.rows(
         f"UPDATE exec_environments SET {', '.join(f'{name} = ?' for name in columns)}"
         f" WHERE environment_id = ? AND state = ? RETURNING {_COLUMNS}",
-        *(*columns.values(), row.environment_id, row.state),
+        *(*columns.values(), environment_id, state),
     )
     if not changed:
-        raise IllegalTransition(f"{row.environment_id} is no longer {row.state}")
+        raise IllegalTransition(f"{environment_id} is no longer {state}")
     return EnvironmentRow.model_validate(changed[0])
 
 
@@ -173,8 +185,7 @@ def make_ready(transaction: Transaction, spare: EnvironmentRow) -> EnvironmentRo
 def claim(
     transaction: Transaction, environment_id: str, columns: Mapping[str, object]
 ) -> EnvironmentRow:
-    spare = existing(transaction, environment_id)
-    return transition(transaction, spare, State.WARM_BINDING, columns)
+    return _change_state(transaction, environment_id, State.WARM_IDLE, State.WARM_BINDING, columns)
 
 
 def retire(

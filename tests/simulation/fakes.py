@@ -56,7 +56,8 @@ class FakeSandbox:
         await trio.sleep(0.01)
         match op:
             case "configure":
-                return {"commands_started": 0, **self._busyness()}, b""
+                found = {"commands_started": 0, "is_pristine": not self.files}
+                return found | self._busyness(), b""
             case "start":
                 self.busy_until = trio.current_time() + float(arguments["command"])
                 status = {"command_id": f"cmd_{0:016}", "command": "", "seconds": 0}
@@ -207,6 +208,12 @@ class InlineDatabase:
             return result
 
     read = transact_lightly = transact
+
+    def flush(self):
+        return self
+
+    async def wait(self):
+        await trio.lowlevel.checkpoint()
 
     def rows(self, sql, *values):
         return Transaction(self._connection).rows(sql, *values)
