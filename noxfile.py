@@ -98,7 +98,14 @@ def chaos(session: nox.Session) -> None:
 
 @nox.session
 def bench(session: nox.Session) -> None:
+    """All that need no cluster, or those named: `-- beside_peers`. It needs root."""
     session.run("python", "-m", "benchmarks", *session.posargs)
+
+
+@nox.session
+def soak(session: nox.Session) -> None:
+    """Ten minutes of mixed work beside a flood, or `-- SECONDS`."""
+    session.run("python", "-m", "benchmarks.soak", *session.posargs)
 
 
 @nox.session

@@ -28,6 +28,18 @@ def cpu_seconds(pid: int) -> float:
     return (int(fields[11]) + int(fields[12])) / os.sysconf("SC_CLK_TCK")
 
 
+def _cgroup_memory(pid: int) -> int:
+    """All that the kernel charges to the sandbox."""
+    groups = dict(
+        line.split(":", 2)[1:] for line in Path(f"/proc/{pid}/cgroup").read_text().split()
+    )
+    if "memory" in groups:
+        return int(
+            Path(f"/sys/fs/cgroup/memory{groups['memory']}/memory.usage_in_bytes").read_text()
+        )
+    return int(Path(f"/sys/fs/cgroup{groups['']}/memory.current").read_text())
+
+
 def _probe_health(url: str, orders: Connection) -> None:
     """In a process of its own, so that it does not wait behind the callers' event loop."""
     connection = HTTPConnection(url.removeprefix("http://"))
@@ -102,7 +114,7 @@ async def load(crowded: Daemon, quiet: Daemon) -> AsyncIterator[bool]:
     yield meets("The daemon, % of a core", 100 * (cpu_seconds(pid) - used) / seconds, 3)
     growth = (memory_of(pid, "VmRSS") - before) / (_IDLE - _BUSY)
     yield meets("MB each in the daemon", growth / 1e6, 1)
-    usage = [crowded.client.get_resource_usage(env).memory_bytes for env in envs[-20:]]
+    usage = [_cgroup_memory(crowded.agent_pid(env.environment_id)) for env in envs]
     yield meets("MB each in the sandbox", statistics.median(usage) / 1e6, 16)
 
     async with (

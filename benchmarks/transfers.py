@@ -67,8 +67,8 @@ async def transfers(service: Daemon, minio: Minio) -> AsyncIterator[bool]:
         idle = memory_of(pid)
         with peers.worker("transfers", options, service.folder / "boto3.log") as boto3:
             for title, ours, theirs, rounds, target in (
-                ("An input of 1 GiB", lambda: create([large]), "download", 3, 1 / 0.7),
-                ("An artifact of 1 GiB", artifact, "upload", 3, 1 / 0.7),
+                ("An input of 1 GiB", lambda: create([large]), "download", 2, 1 / 0.7),
+                ("An artifact of 1 GiB", artifact, "upload", 2, 1 / 0.7),
                 ("1,000 inputs of 4 KiB", lambda: create(small), "small files", 5, 1),
             ):
                 contenders = {"ours": ours, "boto3 and SHA-256": boto3(theirs)}

@@ -65,6 +65,7 @@ class Authenticator:
         It is flushed while the block runs, and is durable when that ends. A stream answers from
         within the block, so there it is flushed first.
         """
+        await self.throttle.pace()
         auth = _auth_context(body)
         settings, now = self._settings, self._clock()
         age = now.timestamp() - auth.issued_at

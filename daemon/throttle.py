@@ -17,6 +17,7 @@ from runtime.settings import Settings
 # A user whose calls fill their share must still be able to end them.
 _FREEING = {each.name for each in (tools.DESTROY_ENVIRONMENT, tools.END_RUN, tools.CANCEL_COMMAND)}
 _SWEEP_FROM_USERS = 1000
+_CROWD = 4
 _REFUSALS = Counter("exec_service_throttled_calls", "Calls refused for load.", ["limit"])
 
 
@@ -42,6 +43,7 @@ class Throttle:
         self._shares: dict[str, _Share] = {}
         self._sweep_at = _SWEEP_FROM_USERS
         self._in_flight = 0
+        self._beginning = trio.StrictFIFOLock()
 
     @contextlib.contextmanager
     def admitted(self, user_id: str, tool_name: str) -> Iterator[None]:
@@ -59,6 +61,15 @@ class Throttle:
         finally:
             share.in_flight -= 1
             self._in_flight -= 1
+
+    async def pace(self) -> None:
+        """In a crowd, one call begins in each turn of the scheduler.
+
+        Otherwise a turn would begin them all, and a probe or an answer would wait for every one.
+        """
+        if self._in_flight > _CROWD:
+            async with self._beginning:
+                pass
 
     def _refusal(
         self, share: _Share, is_freeing: bool

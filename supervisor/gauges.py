@@ -7,6 +7,7 @@ import contextlib
 import math
 from collections import Counter
 
+import trio
 from prometheus_client import Gauge
 
 from gateway_client.contract.environments import State
@@ -34,6 +35,7 @@ _IDLE = _gauge("warm_pool_idle_total", "Spares that are ready.", *_POOL)
 _WARMING = _gauge("warm_pool_warming_total", "Spares that are starting.", *_POOL)
 _DEGRADED = _gauge("warm_pool_degraded", "1 if the pool cannot reach its minimum.", *_POOL)
 _STUCK = _gauge("stopping_failed_current", "Environments in STOPPING_FAILED.")
+_TASKS = _gauge("tasks", "The event loop's tasks.")
 _READY = _gauge("ready", "1 if /ready says so.")
 
 
@@ -42,6 +44,7 @@ async def refresh(plane: ControlPlane) -> None:
     with contextlib.suppress(DatabaseUnavailable):
         pending = await database.read(usage.count_pending)
     _PENDING.set(pending)
+    _TASKS.set(trio.lowlevel.current_statistics().tasks_living)
     _SIZE.set(database.size_bytes)
     _READY.set(plane.readiness.latest().ready)
 

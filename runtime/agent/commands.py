@@ -17,6 +17,8 @@ from runtime.agent.processes import Processes
 _START_ATTEMPTS = 4
 # A keeper, a shell and a short pipeline.
 _PROCESSES_FOR_A_COMMAND = 5
+# Commands that run side by side each need a keeper. Those count as processes, so few stay, briefly.
+_MAX_SPARES, _SPARE_SECONDS = 4, 1
 _FIRST_RECHECK_SECONDS = 0.05
 
 
@@ -49,7 +51,8 @@ class Commands:
         self._unseen_processes = unseen_processes
         self._children = children
         self._running: set[Command] = set()
-        self._spare: Keeper | None = None
+        self._spares: list[Keeper] = []
+        self._trimming: object = None
         self._may_have_leftovers = False
         # The keepers that stay above what a child run's commands have left running.
         self._lingering: dict[Keeper, str] = {}
@@ -59,14 +62,13 @@ class Commands:
 
     @property
     def any_process_alive(self) -> bool:
-        spare = [self._spare.pid] if self._spare else []
-        return processes.pids() not in ([], spare)
+        return not {each.pid for each in self._spares}.issuperset(processes.pids())
 
     def prepare(self) -> None:
         """Start the next command's keeper ahead of it."""
-        if not self._spare:
+        if not self._spares:
             with contextlib.suppress(OSError):
-                self._spare = Keeper(self._loop, self._children, self.rlimits)
+                self._spares.append(Keeper(self._loop, self._children, self.rlimits))
 
     async def run(self, command: Command, streams: tuple[int, ...], timeout: float | None) -> None:
         oom_kills, timer = self.oom_kills.read(), None
@@ -104,7 +106,7 @@ class Commands:
         victims = [command for command in self._running if not command.ending]
         for command in victims:
             command.ending = ending
-        self._spare = None
+        self._spares.clear()
         await self._children.kill_all()
         for command in victims:
             command.killed.set()
@@ -170,24 +172,26 @@ class Commands:
             pause *= 2
 
     def _ownerless(self, table: list[processes.Process]) -> set[int]:
-        keepers = [self._spare, *(command.keeper for command in self._running)]
+        keepers = [*self._spares, *(command.keeper for command in self._running)]
         owned = processes.descended_from((each.pid for each in keepers if each), table)
         return {process.pid for process in table} - owned
 
     def _take_keeper(self, may_write: bool) -> Keeper:
         if not may_write:
             return Keeper(self._loop, self._children, {**self.rlimits, resource.RLIMIT_FSIZE: 0})
-        spare, self._spare = self._spare, None
-        if spare and spare.is_reusable:
-            return spare
+        while self._spares:
+            if (spare := self._spares.pop()).is_reusable:
+                return spare
         return Keeper(self._loop, self._children, self.rlimits)
 
     def _release_keeper(self, command: Command) -> None:
         keeper, command.keeper = command.keeper, None
         if keeper is None or command.ending:
             return
-        if keeper.is_reusable and command.may_write and not self._spare:
-            self._spare = keeper
+        if keeper.is_reusable and command.may_write and len(self._spares) < _MAX_SPARES:
+            self._spares.append(keeper)
+            if len(self._spares) > 1 and not self._trimming:
+                self._trimming = self._loop.call_later(_SPARE_SECONDS, self._trim_spares)
         elif command.run_id and not keeper.is_reusable:
             self._may_have_leftovers = True
             self._lingering = {k: run for k, run in self._lingering.items() if k.is_alive}
@@ -196,12 +200,17 @@ class Commands:
             self._may_have_leftovers |= not keeper.is_reusable
             keeper.dismiss()
 
+    def _trim_spares(self) -> None:
+        self._trimming = None
+        while len(self._spares) > 1:
+            self._spares.pop(0).dismiss()
+
     async def _clear_background(self) -> bool:
         """Free the process table of all that no running command owns. Say if there was any."""
         found = bool(self._ownerless(processes.snapshot()))
         if any(command.keeper for command in self._running):
             await self._children.kill(self._ownerless)
         else:
-            self._spare = None
+            self._spares.clear()
             await self._children.kill_all()
         return found

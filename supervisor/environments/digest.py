@@ -1,8 +1,11 @@
 """The size and SHA-256 of bytes as they pass."""
 
 import hashlib
+from collections.abc import Awaitable, Callable
 
 import trio
+
+from runtime.parallel import failing_together
 
 _WORTH_A_THREAD_BYTES = 2**17
 
@@ -18,6 +21,16 @@ class Digest:
             self._hash.update(chunk)
         else:
             await trio.to_thread.run_sync(self._hash.update, chunk)
+
+    async def add_while(self, chunk: bytes, work: Callable[[], Awaitable[object]]) -> None:
+        """Hashing takes as long as passing a chunk on, and can use another core."""
+        if len(chunk) < _WORTH_A_THREAD_BYTES:
+            await self.add(chunk)
+            await work()
+            return
+        async with failing_together() as nursery:
+            nursery.start_soon(self.add, chunk)
+            await work()
 
     @property
     def sha256(self) -> str:

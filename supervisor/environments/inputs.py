@@ -198,13 +198,11 @@ async def _download(store: ObjectStore, numbered: _Numbered, write: _Write) -> N
     field, digest = f"input_objects.{index}", Digest()
 
     async def sink(chunk: bytes) -> None:
-        offset = digest.size
-        await digest.add(chunk)
-        if digest.size > item.size_bytes:
+        if digest.size + len(chunk) > item.size_bytes:
             raise InputObjectCorrupt(
                 f"{field}.size_bytes: {item.object_key} is larger than {item.size_bytes} bytes"
             )
-        await write(offset, chunk)
+        await digest.add_while(chunk, partial(write, digest.size, chunk))
 
     try:
         await store.download(item.object_key, sink)

@@ -6,6 +6,7 @@ The next part is taken only when the last has been delivered, so the slower side
 import contextlib
 import secrets
 from collections.abc import Awaitable, Callable, Mapping
+from functools import partial
 
 import trio
 
@@ -30,11 +31,9 @@ async def pass_on(
     """Give `write` each part with its offset, and raise unless they are the promised whole."""
     digest = Digest()
     while part := await receive(PART_BYTES):
-        offset = digest.size
-        await digest.add(part)
-        if digest.size > size:
+        if digest.size + len(part) > size:
             raise errors.ChecksumMismatch(f"size: the body is longer than {size}")
-        await write(offset, part)
+        await digest.add_while(part, partial(write, digest.size, part))
     if (digest.size, digest.sha256) != (size, sha256):
         raise errors.ChecksumMismatch(
             f"sha256: the content has {digest.size} bytes, and their hash is {digest.sha256}"

@@ -2,6 +2,9 @@
 
 import contextlib
 import io
+import random
+import re
+import ssl
 from collections.abc import AsyncIterator, Iterator
 from typing import Any
 
@@ -11,6 +14,7 @@ from aiobotocore.config import AioConfig
 from aiobotocore.httpxsession import HttpxSession
 from aiobotocore.session import get_session
 from botocore.exceptions import BotoCoreError, ClientError
+from botocore.httpsession import get_cert_path
 
 from gateway_client.contract.errors import InputObjectMissing, ObjectStorageUnavailable
 from runtime.parallel import failing_together
@@ -22,6 +26,8 @@ _MAX_PARTS = 10_000
 # A part is held whole so that it can be signed and sent again. This bounds them for the daemon.
 _PARTS_IN_MEMORY = 6
 _PARTS_OF_ONE_FILE = 3
+_ATTEMPTS, _CONNECTIONS = 3, 64
+_ERROR_CODE = re.compile(rb"<Code>([\w.]{1,100})</Code>")
 
 
 class _Body(io.BytesIO):
@@ -32,24 +38,28 @@ class _Body(io.BytesIO):
 
 
 class S3Store:
-    def __init__(self, client: Any, bucket: str) -> None:
+    def __init__(self, client: Any, http: httpx2.AsyncClient, bucket: str) -> None:
         self._client = client
+        self._http = http
         self._bucket = bucket
         self._memory = trio.Semaphore(_PARTS_IN_MEMORY)
 
     async def download(self, key: str, sink: Sink) -> None:
         with _as_outage():
+            response = await self._get(key)
             try:
-                response = await self._client.get_object(Bucket=self._bucket, Key=key)
-            except self._client.exceptions.NoSuchKey:
-                raise InputObjectMissing(f"there is no object {key}") from None
-            body = response["Body"]
-            try:
-                while chunk := await body.read(CHUNK_BYTES):
-                    await sink(chunk)
+                parts: list[bytes] = []
+                async for part in response.aiter_raw():
+                    parts.append(part)
+                    if sum(map(len, parts)) >= CHUNK_BYTES:
+                        chunk, parts = b"".join(parts), []
+                        await sink(chunk)
+                if parts:
+                    await sink(b"".join(parts))
             finally:
-                with trio.move_on_after(1, shield=True):
-                    await body.close()
+                if not response.is_closed:
+                    with trio.move_on_after(1, shield=True):
+                        await response.aclose()
 
     async def upload(self, key: str, size: int, source: Source) -> None:
         if size > PART_BYTES:
@@ -63,6 +73,33 @@ class S3Store:
     async def delete(self, key: str) -> None:
         with _as_outage():
             await self._client.delete_object(Bucket=self._bucket, Key=key)
+
+    async def _get(self, key: str) -> httpx2.Response:
+        """botocore only signs it. Its own call costs far more, which many small inputs feel."""
+        target = {"Bucket": self._bucket, "Key": key}
+        request = httpx2.Request(
+            "GET",
+            await self._client.generate_presigned_url("get_object", target),
+            extensions={"timeout": self._http.timeout.as_dict()},
+        )
+        for attempt in range(_ATTEMPTS):
+            if attempt:
+                await trio.sleep(random.uniform(0, 2 ** (attempt - 1)))
+            try:
+                response = await self._http.send(request, stream=True)
+                if response.status_code == 200:
+                    return response
+                found = _ERROR_CODE.search(await response.aread())
+            except httpx2.TransportError as error:
+                fault = repr(error)
+                continue
+            code = found[1].decode() if found else ""
+            if code == "NoSuchKey":
+                raise InputObjectMissing(f"there is no object {key}")
+            fault = f"{response.status_code} {code}"
+            if response.status_code < 500 and response.status_code != 429:
+                break
+        raise ObjectStorageUnavailable(f"the object store failed to give {key}: {fault}")
 
     async def _upload_in_parts(self, target: dict[str, str], size: int, source: Source) -> None:
         with _as_outage():
@@ -111,10 +148,10 @@ async def open_s3(settings: ObjectStorageSettings) -> AsyncIterator[S3Store]:
     config = AioConfig(
         http_session_cls=HttpxSession,
         connector_args={"write_timeout": 60, "pool_timeout": 600},
-        max_pool_connections=64,
+        max_pool_connections=_CONNECTIONS,
         connect_timeout=5,
         read_timeout=60,
-        retries={"mode": "standard", "total_max_attempts": 3},
+        retries={"mode": "standard", "total_max_attempts": _ATTEMPTS},
         signature_version="s3v4",
         # Many S3-compatible stores lack the newer checksums. A signed payload has the store
         # verify each body's SHA-256 anyway.
@@ -125,8 +162,9 @@ async def open_s3(settings: ObjectStorageSettings) -> AsyncIterator[S3Store]:
             "payload_signing_enabled": True,
         },
     )
+    session = get_session()
     async with contextlib.AsyncExitStack() as stack:
-        opening = get_session().create_client(
+        opening = session.create_client(
             "s3",
             endpoint_url=settings.endpoint,
             region_name=settings.region,
@@ -136,9 +174,15 @@ async def open_s3(settings: ObjectStorageSettings) -> AsyncIterator[S3Store]:
         )
         try:
             client = await stack.enter_async_context(opening)
-        except (ValueError, BotoCoreError) as error:
+            authorities = session.get_config_variable("ca_bundle") or get_cert_path(True)
+            http = httpx2.AsyncClient(
+                verify=ssl.create_default_context(cafile=authorities),
+                timeout=httpx2.Timeout(60, connect=5, pool=600),
+                limits=httpx2.Limits(max_connections=_CONNECTIONS),
+            )
+        except (ValueError, OSError, BotoCoreError) as error:
             raise ObjectStorageUnavailable(f"object_storage: {error}") from error
-        yield S3Store(client, settings.bucket)
+        yield S3Store(client, await stack.enter_async_context(http), settings.bucket)
 
 
 async def _gather(source: Source, size: int) -> _Body:

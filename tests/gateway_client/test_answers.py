@@ -1,0 +1,73 @@
+"""What a proxy in front of the service may make of an answer."""
+
+import socket
+import threading
+
+import pytest
+
+from gateway_client import SyncComputeClient, errors
+from gateway_client.client.io import BlockingIo
+
+BODY = b'{"workdirs": []}'
+SIZED = b"HTTP/1.1 200 OK\r\nContent-Length: 16\r\nConnection: close\r\n\r\n" + BODY
+
+
+def later(status, seconds):
+    return b"HTTP/1.1 %d No\r\nRetry-After: %b\r\nConnection: close\r\n\r\n" % (status, seconds)
+
+
+@pytest.fixture
+def pauses(monkeypatch):
+    async def note(_, seconds):
+        noted.append(seconds)
+
+    monkeypatch.setattr(BlockingIo, "sleep", note)
+    return (noted := [])
+
+
+def call(*answers, retry_seconds=0):
+    def serve():
+        for answer in answers:
+            with listener.accept()[0] as connection:
+                connection.recv(2**16)
+                connection.sendall(answer)
+
+    with socket.create_server(("127.0.0.1", 0)) as listener:
+        threading.Thread(target=serve, daemon=True).start()
+        url = f"http://127.0.0.1:{listener.getsockname()[1]}"
+        with SyncComputeClient(url, "secret", retry_seconds=retry_seconds) as client:
+            return client.list_workdirs(user_id="ada").workdirs
+
+
+@pytest.mark.parametrize(
+    "answer",
+    [
+        b"HTTP/1.0 200 OK\r\n\r\n" + BODY,
+        b"HTTP/1.1 200 OK\r\nTransfer-Encoding: chunked\r\n\r\n10\r\n" + BODY + b"\r\n0\r\n\r\n",
+        b"HTTP/1.1 103 Early Hints\r\n\r\n" + SIZED,
+    ],
+    ids=["until the end", "in chunks", "after a hint"],
+)
+def test_every_framing_is_read(answer):
+    assert call(answer) == []
+
+
+@pytest.mark.parametrize("answer", [b"", SIZED[:20], SIZED[:-1], b"SSH-2.0\r\n"], ids=range(4))
+def test_an_answer_that_is_cut_or_foreign_is_an_outage(answer):
+    with pytest.raises(errors.ComputeUnavailable):
+        call(answer)
+
+
+def test_retry_after_is_waited_for_unless_it_is_past_the_clients_patience(pauses):
+    assert (
+        call(later(429, b"3"), later(503, b"5"), later(503, b"soon"), SIZED, retry_seconds=60) == []
+    )
+    assert [int(each) for each in pauses] == [3, 5, 0]
+    with pytest.raises(errors.ExecServiceError) as refusal:
+        call(later(429, b"90"), retry_seconds=60)
+    assert (refusal.value.retry_after, len(pauses)) == (90, 3)
+
+
+def test_a_token_cannot_add_a_header():
+    with pytest.raises(errors.InvalidRequest, match="control character"):
+        SyncComputeClient("http://127.0.0.1:1", "secret", "x\r\nEvil: 1").list_pending_usage()
