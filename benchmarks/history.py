@@ -12,7 +12,7 @@ from tests.harness.daemon import Daemon
 _ROWS = 1_000_000
 _USERS = 100
 
-# Copies of one real row, spread over the last sixty days. One user in a hundred is the caller.
+# Settled copies of one real row, over the last sixty days. One in a hundred is the caller's.
 _COPY = """
 WITH RECURSIVE numbers (n) AS (VALUES (1) UNION ALL SELECT n + 1 FROM numbers WHERE n < {rows})
 INSERT INTO {table} ({names}) SELECT {values} FROM numbers, {table} WHERE environment_id = ?
@@ -40,7 +40,8 @@ def _add_history(service: Daemon) -> None:
             names = [column[1] for column in database.execute(f"PRAGMA table_info({table})")]
             values = ", ".join(_VARIED.get(name, name) for name in names)
             copy = _COPY.format(rows=_ROWS, table=table, names=", ".join(names), values=values)
-            assert database.execute(copy, [env.environment_id]).connection.total_changes >= _ROWS
+            database.execute(copy, [env.environment_id])
+            assert database.execute(f"SELECT count(*) FROM {table}").fetchone()[0] > _ROWS
         database.commit()
     service.start()
 

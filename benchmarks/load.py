@@ -101,18 +101,16 @@ async def load(crowded: Daemon, quiet: Daemon) -> AsyncIterator[bool]:
         return env
 
     pid = crowded.process.pid
+    envs = [create(0)]
+    before = memory_of(pid, "VmRSS")
     with ThreadPoolExecutor(3) as pool:
-        envs = list(pool.map(create, range(_BUSY)))
-        async for is_met in _concurrency(crowded, envs):
-            yield is_met
-        before = memory_of(pid, "VmRSS")
-        envs += pool.map(create, range(_IDLE - _BUSY))
+        envs += pool.map(create, range(_IDLE - 1))
     await anyio.sleep(5)
     used, seconds = cpu_seconds(pid), 30
     await anyio.sleep(seconds)
     print(f"\n{_IDLE} idle environments")
     yield meets("The daemon, % of a core", 100 * (cpu_seconds(pid) - used) / seconds, 3)
-    growth = (memory_of(pid, "VmRSS") - before) / (_IDLE - _BUSY)
+    growth = (memory_of(pid, "VmRSS") - before) / (_IDLE - 1)
     yield meets("MB each in the daemon", growth / 1e6, 1)
     usage = [_cgroup_memory(crowded.agent_pid(env.environment_id)) for env in envs]
     yield meets("MB each in the sandbox", statistics.median(usage) / 1e6, 16)
@@ -128,3 +126,5 @@ async def load(crowded: Daemon, quiet: Daemon) -> AsyncIterator[bool]:
         times = await interleave(contenders, 500, partial(anyio.sleep, 0.01))
     print_times("echo hi", times)
     yield meets_ratio(times, *contenders, 1.2)
+    async for is_met in _concurrency(crowded, envs[:_BUSY]):
+        yield is_met

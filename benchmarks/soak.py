@@ -29,7 +29,7 @@ _FLOODING_CALLERS = 12
 # Low enough for the flood to pass it.
 _SETTINGS = {"throttle.user_calls_in_flight": 8}
 # How much higher the last third's median may be than the second's. The first is for warming up.
-_ALLOWED_RISE = {"memory MB": 10, "descriptors": 10, "tasks": 20, "threads": 4, "WAL MB": 2}
+_ALLOWED_RISE = {"memory MB": 5, "descriptors": 10, "tasks": 20, "threads": 4, "WAL MB": 2}
 
 
 class Soak:
@@ -119,7 +119,7 @@ class Soak:
             )
             title = f"{name}: {middle:.4g}, then {last:.4g}, at most {max(values):.4g}; the rise"
             met.append(meets(title, last - middle, allowed))
-        return all(met) and self.counts["jobs"] > 0 and self.counts["floods"] > 0
+        return all(met) and all(map(self.counts.get, ("jobs", "floods", "floods refused with 429")))
 
 
 async def main(seconds: float) -> bool:

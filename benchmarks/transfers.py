@@ -60,6 +60,7 @@ async def transfers(service: Daemon, minio: Minio) -> AsyncIterator[bool]:
             return elapsed * 1000
 
         async def rest() -> None:
+            await boto3("rest")()
             await come_to_rest(client, made)
             os.sync()
 
@@ -75,5 +76,5 @@ async def transfers(service: Daemon, minio: Minio) -> AsyncIterator[bool]:
                 times = await interleave(contenders, rounds, rest, warm_up_rounds=0)
                 print_times(title, times)
                 yield meets_ratio(times, *contenders, target)
+            await rest()
         yield meets("The rise of the daemon's peak memory, MB", (memory_of(pid) - idle) / 1e6, 150)
-        await rest()

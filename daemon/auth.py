@@ -65,7 +65,6 @@ class Authenticator:
         It is flushed while the block runs, and is durable when that ends. A stream answers from
         within the block, so there it is flushed first.
         """
-        await self.throttle.pace()
         auth = _auth_context(body)
         settings, now = self._settings, self._clock()
         age = now.timestamp() - auth.issued_at
@@ -84,15 +83,19 @@ class Authenticator:
             raise AuthenticationFailed("auth_context.token: the signature does not match")
         expiry = auth.issued_at + settings.ttl_seconds + _NONCE_MARGIN_SECONDS
         expires_at = datetime.fromtimestamp(expiry, UTC)
-        database = self._database
-        with self.throttle.admitted(auth.user_id, tool.name):
+        database, throttle = self._database, self.throttle
+        with throttle.in_flight(auth.user_id, tool.name):
+            await throttle.pace(auth.user_id)
             if not await database.transact_lightly(nonces.claim, auth, now, expires_at):
                 raise AuthenticationFailed("auth_context.nonce: was already used")
+            throttle.count(auth.user_id)
             flush = database.flush()
             if tool.folder == "streams":
                 await flush.wait()
-            yield auth
-            await flush.wait()
+            try:
+                yield auth
+            finally:
+                await flush.wait()
 
     def verify_bearer(self, header: bytes) -> tokens.Grant:
         scheme, _, token = header.partition(b" ")

@@ -5,7 +5,7 @@ Only calls whose sender is proved count, so a stranger cannot use up anyone's sh
 
 import contextlib
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 import trio
 from prometheus_client import Counter
@@ -35,6 +35,7 @@ class _Share:
     credit: float
     counted_at: float
     in_flight: int = 0
+    line: trio.StrictFIFOLock = field(default_factory=trio.StrictFIFOLock)
 
 
 class Throttle:
@@ -46,14 +47,13 @@ class Throttle:
         self._beginning = trio.StrictFIFOLock()
 
     @contextlib.contextmanager
-    def admitted(self, user_id: str, tool_name: str) -> Iterator[None]:
-        share = self._share(user_id)
-        if refusal := self._refusal(share, tool_name in _FREEING):
-            limit, kind = refusal
-            _REFUSALS.labels(limit).inc()
-            value = getattr(self._settings, limit)
-            raise kind(f"past throttle.{limit}, which is {value:g}; nothing was done")
-        share.credit -= 1
+    def in_flight(self, user_id: str, tool_name: str) -> Iterator[None]:
+        share, settings = self._share(user_id), self._settings
+        if tool_name not in _FREEING:
+            if share.in_flight >= settings.user_calls_in_flight:
+                raise self._refusal(errors.TooManyCalls, "user_calls_in_flight")
+            if self._in_flight >= settings.calls_in_flight:
+                raise self._refusal(errors.Overloaded, "calls_in_flight")
         share.in_flight += 1
         self._in_flight += 1
         try:
@@ -62,27 +62,26 @@ class Throttle:
             share.in_flight -= 1
             self._in_flight -= 1
 
-    async def pace(self) -> None:
-        """In a crowd, one call begins in each turn of the scheduler.
+    async def pace(self, user_id: str) -> None:
+        """For a call in flight. In a crowd they begin one at a time, and users take turns.
 
-        Otherwise a turn would begin them all, and a probe or an answer would wait for every one.
+        Otherwise one turn of the scheduler would begin them all, while probes and answers waited.
         """
         if self._in_flight > _CROWD:
-            async with self._beginning:
+            async with self._shares[user_id].line, self._beginning:
                 pass
 
-    def _refusal(
-        self, share: _Share, is_freeing: bool
-    ) -> tuple[str, type[errors.ExecServiceError]] | None:
+    def count(self, user_id: str) -> None:
+        """Against the user's rate. Call it only for what is no replay."""
+        share = self._share(user_id)
         if share.credit < 1:
-            return "user_calls_per_second", errors.TooManyCalls
-        if is_freeing:
-            return None
-        if share.in_flight >= self._settings.user_calls_in_flight:
-            return "user_calls_in_flight", errors.TooManyCalls
-        if self._in_flight >= self._settings.calls_in_flight:
-            return "calls_in_flight", errors.Overloaded
-        return None
+            raise self._refusal(errors.TooManyCalls, "user_calls_per_second")
+        share.credit -= 1
+
+    def _refusal(self, kind: type[errors.ExecServiceError], limit: str) -> errors.ExecServiceError:
+        _REFUSALS.labels(limit).inc()
+        value = getattr(self._settings, limit)
+        return kind(f"past throttle.{limit}, which is {value:g}; nothing was done")
 
     def _share(self, user_id: str) -> _Share:
         now, rate = trio.current_time(), self._settings.user_calls_per_second
@@ -93,7 +92,7 @@ class Throttle:
             )
             self._shares = dict(busy)
             self._sweep_at = max(2 * len(self._shares), _SWEEP_FROM_USERS)
-        share = self._shares.setdefault(user_id, _Share(rate, now))
+        share = self._shares[user_id] = self._shares.get(user_id) or _Share(rate, now)
         share.credit = min(share.credit + (now - share.counted_at) * rate, rate)
         share.counted_at = now
         return share

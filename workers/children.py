@@ -4,6 +4,7 @@ from functools import partial
 
 from supervisor.control_plane import ControlPlane
 from supervisor.tree import Child
+from workers.checkpoints import checkpoint_log
 from workers.cleanup import clean_up
 from workers.health import check_health
 from workers.heartbeat import save_activity
@@ -22,5 +23,6 @@ def children_of(plane: ControlPlane) -> list[Child]:
         Child("cleanup", partial(clean_up, plane.cleaner, plane.runs)),
         Child("workdirs", partial(tend_workdirs, plane.workdirs)),
         Child("warm_pools", partial(tend_pools, plane.pools)),
+        Child("checkpoints", partial(checkpoint_log, plane.services.database)),
         Child("nonce_gc", partial(collect_nonces, plane.services.database, plane.services.clock)),
     ]

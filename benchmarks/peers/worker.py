@@ -8,6 +8,7 @@ import contextlib
 import hashlib
 import json
 import os
+import shutil
 import sys
 import time
 from collections.abc import AsyncIterator, Awaitable, Callable
@@ -100,30 +101,37 @@ async def transfers(
     import boto3
 
     s3, large = boto3.client("s3", **client), f"{folder}/large"
+    fresh = f"{folder}/fresh"
 
-    def digest() -> None:
-        with open(large, "rb") as file:
+    def digest(path: str) -> None:
+        with open(path, "rb") as file:
             hashlib.file_digest(file, "sha256")
 
     async def download() -> None:
-        s3.download_file(bucket, "large", large)
-        digest()
+        s3.download_file(bucket, "large", f"{fresh}/large")
+        digest(f"{fresh}/large")
 
     async def upload() -> None:
-        digest()
+        digest(large)
         s3.upload_file(large, bucket, "large-again")
 
     def fetch(key: str) -> None:
         content = s3.get_object(Bucket=bucket, Key=key)["Body"].read()
         hashlib.sha256(content)
-        with open(f"{folder}/{os.path.basename(key)}", "wb") as file:
+        with open(f"{fresh}/{os.path.basename(key)}", "wb") as file:
             file.write(content)
 
     async def fetch_all() -> None:
         with ThreadPoolExecutor(10) as pool:
             list(pool.map(fetch, small_keys))
 
-    yield {"download": download, "upload": upload, "small files": fetch_all}
+    async def rest() -> None:
+        """Replacing a file costs more than making one, and a sandbox starts empty."""
+        shutil.rmtree(fresh, ignore_errors=True)
+        os.mkdir(fresh)
+        s3.delete_object(Bucket=bucket, Key="large-again")
+
+    yield {"rest": rest, "download": download, "upload": upload, "small files": fetch_all}
 
 
 async def serve() -> None:

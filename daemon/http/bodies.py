@@ -5,7 +5,7 @@ from typing import Any
 
 import trio
 
-from daemon.http.connection import Receive
+from daemon.http.connection import ClientGone, Receive
 from gateway_client.contract.errors import InvalidRequest, PayloadTooLarge, RequestTimeout
 
 MAX_DEPTH = 32
@@ -13,10 +13,6 @@ MAX_VALUES = 200_000
 _READ_SECONDS = 120
 
 _NOT_STRUCTURE = bytes(set(range(256)) - set(b"[]{},"))
-
-
-class ClientGone(Exception):
-    pass
 
 
 class ShapeGuard:

@@ -23,10 +23,16 @@ Application = Callable[[Message, Receive, Send], Awaitable[None]]
 
 # Longer than the client keeps an idle connection, so the client is the one to close it.
 _KEEP_ALIVE_SECONDS = 75
+# A client that takes no part of an answer for this long is gone, and its call is ended.
+_WRITE_SECONDS = 120
 _BODY_READ_BYTES = 2**18
 _STATUS_LINES = {each: f"HTTP/1.1 {each} {each.phrase}\r\n".encode() for each in HTTPStatus}
 _LINE_BREAK = re.compile(rb"[\r\n]")
 _BROKEN = (trio.BrokenResourceError, trio.ClosedResourceError)
+
+
+class ClientGone(Exception):
+    pass
 
 
 class Connection:
@@ -37,15 +43,17 @@ class Connection:
         self._parser = RequestParser()
         self._idle = trio.CancelScope()
         self._may_go_on = True
-        self._is_gone = False
+        self._is_gone = self._cannot_write = False
         self._request = Request()
         self._head = b""
+        self._has_begun_answer = False
         self._is_chunked = self._is_body_told = self._is_answered = self._owes_continue = False
 
     async def serve(self) -> None:
         while self._may_go_on and await self._next_request():
             await self._application(self._scope(), self._receive, self._send)
             self._may_go_on &= self._is_answered and self._request.is_whole
+            self._has_begun_answer = False
 
     def wind_down(self) -> None:
         """A request that is under way is its last."""
@@ -109,7 +117,7 @@ class Connection:
     async def _send(self, message: Message) -> None:
         """The head waits for the first part of the body, and goes out with it."""
         if message["type"] == "http.response.start":
-            self._owes_continue = False
+            self._owes_continue, self._has_begun_answer = False, True
             self._head = self._head_of(message["status"], message["headers"])
             return
         part, is_last = message.get("body", b""), not message.get("more_body")
@@ -119,6 +127,8 @@ class Connection:
             part = (b"%x\r\n%b\r\n" % (len(part), part) if part else b"") + b"0\r\n\r\n" * is_last
         head, self._head = self._head, b""
         await self._write(head + part)
+        if self._cannot_write and not is_last:
+            raise ClientGone
         self._is_answered = is_last
 
     def _head_of(self, status: int, headers: list[tuple[bytes, bytes]]) -> bytes:
@@ -141,13 +151,17 @@ class Connection:
             received = b""
         except Malformed as fault:
             received = b""
-            if not self._parser.requests and (self._is_answered or not self._request.method):
+            # After a whole request that is not answered yet, it would pass for that one's answer.
+            is_owed = self._request.is_whole and not self._is_answered
+            if not (self._parser.requests or self._has_begun_answer or is_owed):
                 line = _STATUS_LINES[HTTPStatus(fault.status)]
                 await self._write(line + b"content-length: 0\r\nconnection: close\r\n\r\n")
-        self._is_gone = not received
+        self._is_gone |= not received
 
     async def _write(self, content: bytes) -> None:
-        try:
-            await self._stream.send_all(content)
-        except _BROKEN:
-            self._is_gone, self._may_go_on = True, False
+        with trio.move_on_after(_WRITE_SECONDS), contextlib.suppress(*_BROKEN):
+            if not self._cannot_write:
+                return await self._stream.send_all(content)
+        self._is_gone = self._cannot_write = True
+        self._may_go_on = False
+        return None

@@ -13,8 +13,8 @@ import structlog
 from prometheus_client import Counter
 from quart_trio import QuartTrio
 
-from daemon.http.bodies import BodyReader, ClientGone, parse_object
-from daemon.http.connection import Message, Receive, Send
+from daemon.http.bodies import BodyReader, parse_object
+from daemon.http.connection import ClientGone, Message, Receive, Send
 from daemon.http.exchange import Exchange
 from daemon.http.mcp import McpRoute
 from daemon.http.streams import StreamRoutes

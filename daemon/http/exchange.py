@@ -7,8 +7,8 @@ from typing import Any
 
 import trio
 
-from daemon.http.bodies import BodyReader, ClientGone
-from daemon.http.connection import Message, Send
+from daemon.http.bodies import BodyReader
+from daemon.http.connection import ClientGone, Message, Send
 
 _LINGER_SECONDS = 5
 
@@ -38,7 +38,8 @@ class Exchange:
             self.status = message["status"]
             own = [*self.headers, (b"x-request-id", self.request_id.encode())]
             message["headers"] = [*message["headers"], *own]
-        await self.send(message)
+        with contextlib.suppress(ClientGone):
+            await self.send(message)
 
     async def respond(self, status: int, content: bytes) -> None:
         headers = [

@@ -40,5 +40,8 @@ class McpRoute:
         if self._endpoint is None:
             module = await trio.to_thread.run_sync(import_module, "daemon.mcp.endpoint")
             self._endpoint = self._endpoint or module.McpEndpoint(self._tools, self._plane)
-        with self._authenticator.throttle.admitted(grant.user_id, "mcp"):
+        throttle = self._authenticator.throttle
+        with throttle.in_flight(grant.user_id, "mcp"):
+            await throttle.pace(grant.user_id)
+            throttle.count(grant.user_id)
             await self._endpoint.serve(exchange, grant, content)

@@ -30,6 +30,7 @@ class RequestParser:
         self._llhttp = httptools.HttpRequestParser(self)
         self._current = Request()
         self._bytes_outside_bodies = 0
+        self._has_long_head = False
         self.requests: deque[Request] = deque()
         """Those whose heads are whole. A client may send the next before it has its answer."""
 
@@ -41,7 +42,7 @@ class RequestParser:
             self._decline(received[upgrade.args[0] :])
         except httptools.HttpParserError:
             raise Malformed(400) from None
-        if self._bytes_outside_bodies > MAX_HEAD_BYTES:
+        if self._has_long_head or self._bytes_outside_bodies > MAX_HEAD_BYTES:
             raise Malformed(431)
 
     def on_message_begin(self) -> None:
@@ -60,7 +61,10 @@ class RequestParser:
         request.method, request.version = llhttp.get_method().decode(), llhttp.get_http_version()
         request.keeps_alive = llhttp.should_keep_alive() and request.version == "1.1"
         self._bytes_outside_bodies = 0
-        self.requests.append(request)
+        size = len(request.target) + sum(len(name) + len(value) for name, value in request.headers)
+        self._has_long_head |= size > MAX_HEAD_BYTES
+        if not self._has_long_head:
+            self.requests.append(request)
 
     def on_body(self, part: bytes) -> None:
         self._bytes_outside_bodies = 0
@@ -74,6 +78,8 @@ class RequestParser:
 
         So the request is read again without the offer, as the connection's last.
         """
+        if self._has_long_head:
+            raise Malformed(431)
         request = self.requests.pop()
         if request.method == "CONNECT" or request.version != "1.1":
             raise Malformed(400)

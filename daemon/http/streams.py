@@ -1,6 +1,7 @@
 """`POST /streams/<name>`: a file's raw bytes as the body of a request or of an answer."""
 
 import base64
+import contextlib
 from collections.abc import Awaitable, Callable
 from functools import partial
 from typing import Any
@@ -8,6 +9,7 @@ from typing import Any
 from daemon import logs
 from daemon.auth import Authenticator
 from daemon.http.bodies import parse_object
+from daemon.http.connection import ClientGone
 from daemon.http.exchange import Exchange
 from daemon.http.tools import validated
 from gateway_client.contract import tools
@@ -95,11 +97,12 @@ async def _send_file(
     await exchange.forward({"type": "http.response.start", "status": 200, "headers": headers})
 
     async def send(part: bytes) -> None:
-        await exchange.forward({"type": "http.response.body", "body": part, "more_body": True})
+        await exchange.send({"type": "http.response.body", "body": part, "more_body": True})
 
     is_sent = False
     async with unless(exchange.body.wait_until_gone):
-        await content(send)
-        is_sent = True
+        with contextlib.suppress(ClientGone):
+            await content(send)
+            is_sent = True
     if is_sent:
         await exchange.forward({"type": "http.response.body", "body": b""})

@@ -103,6 +103,8 @@ class Agent:
     ) -> Reply:
         execution = self._execution
         found = (await self._inspect(b""))[0] if inspect else {}
+        if inspect and not found["is_pristine"]:
+            return {"commands_started": 0, **found}, b""
         execution.variables = {**self._own_variables, **variables}
         self._disk.configure(disk_bytes, floor_bytes, workdir)
         largest_file = max(disk_bytes, workdir["quota_bytes"] if workdir else 0)

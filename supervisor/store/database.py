@@ -34,6 +34,8 @@ _counter = cache(_OPERATIONS.labels)
 _DSN_PREFIX = "sqlite:///"
 _BUSY_MILLISECONDS = 1000
 _QUEUE_SECONDS = 5
+_COMMITS_PER_CHECKPOINT = 300
+_LOG_BYTES_KEPT = 2**24
 _OUTAGES = (
     apsw.BusyError,
     apsw.CantOpenError,
@@ -107,6 +109,7 @@ class Database:
         self._log_fd = log_fd
         self._turn = trio.StrictFIFOLock()
         self._is_in_thread = False
+        self._light_commits = 0
         self._flusher = Flusher(log_fd)
         self.instance_id: str = connection.execute("SELECT instance_id FROM exec_instance").get
 
@@ -123,13 +126,7 @@ class Database:
                 result = work(Transaction(self._connection), *args, **kwargs)
             return result  # noqa: RET504
 
-        await self._take_turn()
-        self._is_in_thread = True
-        try:
-            return await trio.to_thread.run_sync(run)
-        finally:
-            self._is_in_thread = False
-            self._turn.release()
+        return await self._in_thread(run)
 
     async def transact_lightly(
         self, work: Callable[Concatenate[Transaction, P], T], /, *args: P.args, **kwargs: P.kwargs
@@ -142,13 +139,33 @@ class Database:
             await self._take_turn()
             # Nothing waits from here to the commit, so no thread can begin in between.
             self._turn.release()
+        self._light_commits += 1
         with _metered("transact_lightly"), suppress(apsw.BusyError), self._eager:
             return work(Transaction(self._eager), *args, **kwargs)
         return await self.transact(work, *args, **kwargs)
 
+    async def checkpoint_if_due(self) -> None:
+        """Once the log is copied into the database, the next commit writes it from its start."""
+        if self._light_commits >= _COMMITS_PER_CHECKPOINT:
+            self._light_commits = 0
+            await self._in_thread(self._checkpoint)
+
     def flush(self) -> Flush:
         """It begins at once. When it is done, every light transaction so far is durable."""
         return self._flusher.ask()
+
+    def _checkpoint(self) -> None:
+        with _metered("checkpoint"):
+            self._connection.wal_checkpoint()
+
+    async def _in_thread(self, run: Callable[[], T]) -> T:
+        await self._take_turn()
+        self._is_in_thread = True
+        try:
+            return await trio.to_thread.run_sync(run)
+        finally:
+            self._is_in_thread = False
+            self._turn.release()
 
     async def _take_turn(self) -> None:
         with trio.move_on_after(_QUEUE_SECONDS):
@@ -196,6 +213,8 @@ async def open_database(path: Path) -> AsyncIterator[Database]:
             eager = stack.enter_context(closing(apsw.Connection(str(path))))
             eager.pragma("synchronous", "normal")
             eager.wal_autocheckpoint(0)
+            for each in (connection, eager):
+                each.pragma("journal_size_limit", _LOG_BYTES_KEPT)
             connection.transaction_mode = eager.transaction_mode = "IMMEDIATE"
             connection.execute("SELECT * FROM exec_instance").fetchall()
             # SQLite keeps no lock on the log itself, so a second descriptor of it is harmless.

@@ -2,9 +2,9 @@ import pytest
 import trio
 from hypothesis import given
 from hypothesis import strategies as st
-from trio.testing import memory_stream_pair
+from trio.testing import lockstep_stream_pair, memory_stream_pair
 
-from daemon.http.connection import Connection
+from daemon.http.connection import ClientGone, Connection
 from daemon.http.parser import MAX_HEAD_BYTES, RequestParser
 
 POST = b"POST /a%20b?q=1 HTTP/1.1\r\nHost: x\r\n"
@@ -94,8 +94,23 @@ async def test_what_real_clients_send_is_answered(autojump_clock, parts, answer)
         (b"CONNECT x:1 HTTP/1.1\r\n\r\n", b"400"),
         (b"PRI * HTTP/2.0\r\n\r\nSM\r\n\r\n", b"400"),
         (POST + b"X: " + b"a" * MAX_HEAD_BYTES, b"431"),
+        (POST + b"X: " + b"a" * MAX_HEAD_BYTES + b"\r\n\r\n", b"431"),
     ],
-    ids=range(6),
+    ids=range(7),
 )
 async def test_what_could_be_read_in_two_ways_is_refused(autojump_clock, sent, status):
     assert [each[:3] for each in (await talk(sent)).split(b"HTTP/1.1 ")[1:]] == [status]
+
+
+async def test_a_client_that_stops_reading_is_given_up(autojump_clock):
+    async def endless(scope, receive, send):
+        await send({"type": "http.response.start", "status": 200, "headers": []})
+        while True:
+            await send({"type": "http.response.body", "body": b"x", "more_body": True})
+
+    ours, theirs = lockstep_stream_pair()
+    async with trio.open_nursery() as nursery:
+        nursery.start_soon(ours.send_all, SIZED)
+        with pytest.raises(ClientGone):
+            await Connection(theirs, endless, "http").serve()
+    assert trio.current_time() == 120

@@ -1,16 +1,22 @@
 import contextlib
+import time
 
 import pytest
 import trio
 
+from daemon.auth import Authenticator, AuthSettings
 from daemon.throttle import Throttle, ThrottleSettings
 from gateway_client import errors
+from gateway_client.contract import signing
+from gateway_client.contract.tools import READ_FILE
+from supervisor.clock import wall_clock
 
 
 def admitted_count(throttle, user, tries):
     count = 0
     for _ in range(tries):
-        with contextlib.suppress(errors.TooManyCalls), throttle.admitted(user, "read_file"):
+        with contextlib.suppress(errors.TooManyCalls):
+            throttle.count(user)
             count += 1
     return count
 
@@ -30,9 +36,34 @@ async def test_a_full_share_or_service_still_takes_the_calls_that_free_it():
     throttle = Throttle(ThrottleSettings(user_calls_in_flight=2, calls_in_flight=3))
     with contextlib.ExitStack() as calls:
         for user in ("ada", "ada", "bob"):
-            calls.enter_context(throttle.admitted(user, "execute_command"))
+            calls.enter_context(throttle.in_flight(user, "execute_command"))
         for user, refusal in (("ada", errors.TooManyCalls), ("bob", errors.Overloaded)):
             with pytest.raises(refusal, match="calls_in_flight"):
-                calls.enter_context(throttle.admitted(user, "execute_command"))
-            calls.enter_context(throttle.admitted(user, "destroy_environment"))
-    assert admitted_count(throttle, "ada", 5) == 5
+                calls.enter_context(throttle.in_flight(user, "execute_command"))
+            calls.enter_context(throttle.in_flight(user, "destroy_environment"))
+    with throttle.in_flight("ada", "execute_command"):
+        pass
+
+
+async def test_a_burst_of_short_calls_is_refused_past_the_depth_and_lets_others_by(database):
+    secret = "s" * 16
+    settings = AuthSettings(hmac_secret=secret, admin_token=secret)
+    throttle = Throttle(ThrottleSettings(user_calls_in_flight=100))
+    authenticator, outcomes = Authenticator(settings, database, wall_clock, throttle), []
+
+    async def call(user, nonce):
+        auth = {"user_id": user, "thread_id": "t", "issued_at": int(time.time()), "nonce": nonce}
+        auth["token"] = signing.sign(secret, "POST", READ_FILE.path, {"auth_context": auth})
+        try:
+            async with authenticator.verified(READ_FILE, {"auth_context": auth}):
+                outcomes.append(user)
+        except errors.TooManyCalls:
+            outcomes.append("refused")
+
+    async with trio.open_nursery() as nursery:
+        for number in range(300):
+            nursery.start_soon(call, "ada", str(number))
+        await trio.lowlevel.checkpoint()
+        await call("bob", "1")
+    served = [each for each in outcomes if each != "refused"]
+    assert (outcomes.count("refused"), served.index("bob") < 20) == (200, True)

@@ -209,6 +209,9 @@ class InlineDatabase:
 
     read = transact_lightly = transact
 
+    async def checkpoint_if_due(self):
+        pass
+
     def flush(self):
         return self
 

@@ -160,3 +160,16 @@ async def test_backups_are_whole_and_only_the_latest_are_kept(database, tmp_path
     async with open_database(made[2]) as restored:
         assert restored.instance_id == database.instance_id
         assert await restored.read(environments.count) == 3
+
+
+async def test_the_log_stays_short_when_every_commit_is_a_light_one(database):
+    def add_nonce(transaction, number):
+        transaction.change("INSERT INTO exec_auth_nonces VALUES ('u', ?, 0, '', '')", number)
+
+    sizes = []
+    for batch in range(4):
+        for number in range(300):
+            await database.transact_lightly(add_nonce, f"{batch}-{number}")
+        await database.checkpoint_if_due()
+        sizes.append(database.size_bytes)
+    assert sizes[-1] < 1.5 * sizes[0]
