@@ -19,6 +19,7 @@ from runtime.agent.frames import BadFrame, Decoder, Frame
 from runtime.operations import AnswerT, Operation
 
 _RECEIVE_BYTES = 2**18
+_AS_JSON = json.JSONEncoder(ensure_ascii=False).encode
 
 # An agent has no say in authentication, capacity or billing.
 _AGENT_MAY_RAISE = (
@@ -131,7 +132,7 @@ async def exchange(
     arguments: Mapping[str, object],
     data: bytes = b"",
 ) -> tuple[AnswerT, bytes]:
-    question = json.dumps({"op": operation.name, **arguments}, ensure_ascii=False).encode()
+    question = _AS_JSON({"op": operation.name, **arguments}).encode()
     if len(question) > frames.MAX_JSON_BYTES:
         raise errors.PayloadTooLarge("the request's paths and options are too long")
     reply = await channel.request(question, data)

@@ -56,7 +56,8 @@ class BodyReader:
                     return b"".join(chunks)
                 chunks.append(await self._next_chunk())
                 size += len(chunks[-1])
-                guard.feed(chunks[-1])
+                if not (self.is_done and len(chunks) == 1 and _is_plainly_small(chunks[0])):
+                    guard.feed(chunks[-1])
             raise PayloadTooLarge(f"body: is larger than {max_bytes} bytes")
         raise RequestTimeout(f"body: did not arrive within {_READ_SECONDS} s")
 
@@ -84,6 +85,10 @@ class BodyReader:
             raise ClientGone
         self.is_done = not message["more_body"]
         return bytes(message["body"])
+
+
+def _is_plainly_small(body: bytes) -> bool:
+    return len(body) < MAX_VALUES and body.count(b"[") + body.count(b"{") <= MAX_DEPTH
 
 
 def parse_object(body: bytes) -> dict[str, Any]:

@@ -3,6 +3,7 @@
 import codecs
 import time
 from contextvars import ContextVar
+from functools import cache
 from typing import Any, TypeVar
 
 from prometheus_client import Counter, Histogram
@@ -39,6 +40,7 @@ _CODES = {
 }
 
 _COMMANDS = Counter("exec_service_execute_command", "Commands.", ["exit_code", "status"])
+_commands_with = cache(_COMMANDS.labels)
 _COMMAND_SECONDS = Histogram(
     "exec_service_command_duration_seconds", "How long commands ran.", buckets=SECONDS_BUCKETS
 )
@@ -151,5 +153,5 @@ def _count_outcome(outcome: Outcome, seconds: float) -> None:
     told = outcome_fields(outcome)
     exit_code = told["exit_code"] if told["exit_code"] in _LABELLED_EXIT_CODES else "other"
     status = told["code"] or ("failure" if told["exit_code"] else "success")
-    _COMMANDS.labels(exit_code, "OutOfMemory" if told["oom_killed"] else status).inc()
+    _commands_with(exit_code, "OutOfMemory" if told["oom_killed"] else status).inc()
     _COMMAND_SECONDS.observe(seconds)

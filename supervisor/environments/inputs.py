@@ -19,13 +19,13 @@ from runtime import operations
 from runtime.agent import places
 from runtime.agent.files import DRAFT_PREFIX
 from runtime.backend import ReadOnlyWriter
-from runtime.parallel import for_each
+from runtime.parallel import failing_together, for_each
 from runtime.sandbox import ANSWER_SECONDS, Sandbox
 from supervisor.environments.digest import Digest
 from supervisor.environments.keys import once
 from supervisor.environments.sizes import require_at_most
 from supervisor.objects.settings import ObjectStorageSettings
-from supervisor.objects.store import ObjectStore
+from supervisor.objects.store import CHUNK_BYTES, ObjectStore, Sink
 
 TRANSFERS_AT_ONCE = 8
 # The agent may have to hash a file that is in the way.
@@ -205,7 +205,10 @@ async def _download(store: ObjectStore, numbered: _Numbered, write: _Write) -> N
         await digest.add_while(chunk, partial(write, digest.size, chunk))
 
     try:
-        await store.download(item.object_key, sink)
+        if item.size_bytes > CHUNK_BYTES:
+            await _download_ahead(store, item.object_key, sink)
+        else:
+            await store.download(item.object_key, sink)
     except InputObjectMissing as error:
         raise InputObjectMissing(f"{field}.object_key: {error}") from None
     if digest.size != item.size_bytes:
@@ -214,6 +217,20 @@ async def _download(store: ObjectStore, numbered: _Numbered, write: _Write) -> N
         raise InputObjectCorrupt(f"{field}.sha256: {item.object_key} has another SHA-256")
     if digest.size == 0:
         await write(0, b"")
+
+
+async def _download_ahead(store: ObjectStore, key: str, sink: Sink) -> None:
+    """The next chunk arrives while `sink` has the last."""
+    arrived, waiting = trio.open_memory_channel[bytes](1)
+
+    async def pass_on() -> None:
+        async for chunk in waiting:
+            await sink(chunk)
+
+    async with failing_together() as nursery:
+        nursery.start_soon(pass_on)
+        with arrived:
+            await store.download(key, arrived.send)
 
 
 async def _link(sandbox: Sandbox, item: InputObject, replaceable: list[str] | None) -> None:

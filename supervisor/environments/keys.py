@@ -11,13 +11,15 @@ from runtime.operations import AnswerT, Operation
 from runtime.sandbox import ANSWER_SECONDS, Sandbox
 from supervisor.environments.digest import sha256_of
 
+_AS_JSON = json.JSONEncoder(sort_keys=True).encode
+
 
 async def once(
     key: str | None, operation: Operation[AnswerT], arguments: Mapping[str, object], data: bytes
 ) -> dict[str, object]:
     """A call without a key gets one too, since it is sent again if the channel drops."""
     named = (key or secrets.token_hex(16)).encode()
-    asked = json.dumps([operation.name, arguments, await sha256_of(data)], sort_keys=True).encode()
+    asked = _AS_JSON([operation.name, arguments, await sha256_of(data)]).encode()
     return {"once": [hashlib.sha256(each).hexdigest()[:KEY_LENGTH] for each in (named, asked)]}
 
 
