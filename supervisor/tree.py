@@ -10,6 +10,7 @@ import structlog
 import trio
 from pydantic import Field
 
+from gateway_client.contract.admin.service import SupervisedChild
 from runtime.settings import Seconds, Settings
 
 _RESTARTS = prometheus_client.Counter(
@@ -37,6 +38,8 @@ class Child:
     name: str
     run: Callable[[], Awaitable[None]]
     """Returning is a deliberate stop, and no failure."""
+    parent: str | None = None
+    """The child in whose nursery it runs."""
 
 
 class TooManyRestarts(Exception):
@@ -46,7 +49,11 @@ class TooManyRestarts(Exception):
 class Supervisor:
     def __init__(self, settings: RestartSettings) -> None:
         self._settings = settings
-        self.restarts: Counter[str] = Counter()
+        self.records: dict[str, SupervisedChild] = {}
+
+    @property
+    def restarts(self) -> Counter[str]:
+        return Counter({name: record.restarts for name, record in self.records.items()})
 
     async def run(self, children: Sequence[Child], stop: trio.Event) -> None:
         """Run the children until `stop`, then end them one by one, the last first."""
@@ -64,6 +71,7 @@ class Supervisor:
         async with trio.open_nursery() as root:
             running = [(child, trio.CancelScope(), trio.Event()) for child in children]
             for child, scope, ended in running:
+                self._record_of(child)
                 root.start_soon(keep, child, scope, ended, name=child.name)
             await stop.wait()
             for _, scope, ended in reversed(running):
@@ -76,13 +84,17 @@ class Supervisor:
         """Run one child until it returns."""
         settings = self._settings
         failures: deque[float] = deque()
-        self._count_restarts(child, 0)
+        record = self._record_of(child)
         while True:
+            record.running += 1
             try:
                 await child.run()
                 return
             except Exception as error:
                 log.exception("a supervised task failed", operation=child.name, error=repr(error))
+                record.last_error = type(error).__name__
+            finally:
+                record.running -= 1
             failures.append(trio.current_time())
             while failures[0] < failures[-1] - settings.window_seconds:
                 failures.popleft()
@@ -90,9 +102,16 @@ class Supervisor:
                 raise TooManyRestarts(
                     f"{child.name} failed {len(failures)} times in {settings.window_seconds:g} s"
                 )
-            await trio.sleep(settings.delay(len(failures)))
-            self._count_restarts(child, 1)
+            record.restarting += 1
+            try:
+                await trio.sleep(settings.delay(len(failures)))
+            finally:
+                record.restarting -= 1
+            record.restarts += 1
+            _RESTARTS.labels(child.name).inc()
 
-    def _count_restarts(self, child: Child, number: int) -> None:
-        self.restarts[child.name] += number
-        _RESTARTS.labels(child.name).inc(number)
+    def _record_of(self, child: Child) -> SupervisedChild:
+        if child.name not in self.records:
+            _RESTARTS.labels(child.name)
+            self.records[child.name] = SupervisedChild(name=child.name, parent=child.parent)
+        return self.records[child.name]

@@ -102,6 +102,8 @@ def openapi_document() -> dict[str, Any]:
     }
     text = {"description": "Prometheus's text format.", "content": {"text/plain": {}}}
     paths["/metrics"] = {"get": {"operationId": "metrics", "responses": {"200": text}}}
+    page = {"description": "The operator's page.", "content": {"text/html": {}}}
+    paths["/console"] = {"get": {"operationId": "console", "responses": {"200": page}}}
     paths["/mcp"] = {
         "post": {
             "operationId": "mcp",

@@ -82,7 +82,7 @@ class Registry:
         row = environment.stored_row
         structlog.contextvars.clear_contextvars()
         structlog.contextvars.bind_contextvars(environment_id=row.environment_id)
-        child = Child("environment", Lifecycle(self._services, environment).run)
+        child = Child("environment", Lifecycle(self._services, environment).run, "environments")
         await self._supervisor.supervise(child, may_give_up=False)
         del self._live[row.environment_id]
         self._reaper.add(self._services.fleet[row.backend_id].backend, row.environment_id)

@@ -78,6 +78,8 @@ def page(transaction: Transaction, query: EnvironmentQuery) -> list[EnvironmentR
             f"(created_at, environment_id) < ({cursor})": query.before_id,
         }
     )
+    if query.live:
+        clause += f" AND user_id IS NOT NULL AND {_IS_UNFINISHED}"
     return _select(transaction, f"{clause} {_NEWEST_FIRST} LIMIT ?", *values, query.limit + 1)
 
 

@@ -11,6 +11,7 @@ _GROUPS = {
     "plan": "coalesce(e.budget_snapshot ->> 'plan', '')",
     "resource_class": "e.resource_class",
     "day": "substr(e.finished_at, 1, 10)",
+    "hour": "substr(e.finished_at, 1, 13)",
 }
 
 

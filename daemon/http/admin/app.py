@@ -12,6 +12,7 @@ from structlog.contextvars import get_contextvars
 from werkzeug.exceptions import HTTPException
 
 from daemon.auth import Authenticator
+from daemon.console import console_routes
 from daemon.http.admin.capacity import CapacityRoutes
 from daemon.http.admin.environments import EnvironmentRoutes
 from daemon.http.admin.service import ServiceRoutes
@@ -44,6 +45,7 @@ _TARGET_TYPES = {
 def admin_app(authenticator: Authenticator, plane: ControlPlane, backups: Backups) -> QuartTrio:
     app = QuartTrio(__name__, static_folder=None)
     app.register_error_handler(Exception, _leave_to_edge)
+    app.register_blueprint(console_routes())
     groups: Sequence[object] = (
         ServiceRoutes(plane, backups),
         UsageRoutes(plane.services.database),

@@ -28,8 +28,9 @@ class ServiceRoutes:
     async def ready(self, _: AdminRequest, __: Order) -> probes.Ready:
         return self._plane.readiness.latest()
 
-    async def readiness(self, _: AdminRequest, __: Order) -> probes.Readiness:
-        return await self._plane.readiness.refresh()
+    async def readiness(self, query: probes.ReadinessQuery, _: Order) -> probes.Readiness:
+        monitor = self._plane.readiness
+        return monitor.latest() if query.cached else await monitor.refresh()
 
     async def stats(self, _: AdminRequest, __: Order) -> service.Stats:
         plane, fleet = self._plane, self._plane.services.fleet
@@ -50,6 +51,9 @@ class ServiceRoutes:
             backend_errors={site.backend_id: site.backend.faults.count for site in fleet},
             restarts=plane.supervisor.restarts,
         )
+
+    async def supervision(self, _: AdminRequest, __: Order) -> service.Supervision:
+        return service.Supervision(children=list(self._plane.supervisor.records.values()))
 
     async def storage_stats(self, _: AdminRequest, __: Order) -> service.StorageStats:
         return service.StorageStats(

@@ -19,6 +19,8 @@ class EnvironmentQuery(AdminRequest):
     user_id: Identifier | None = None
     thread_id: Identifier | None = None
     state: State | None = None
+    live: bool = False
+    """List only users' unfinished environments."""
     resource_class: Identifier | None = None
     idempotency_key: Identifier | None = None
     """That of the create. Give `user_id` with it."""

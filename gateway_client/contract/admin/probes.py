@@ -1,6 +1,6 @@
 """Whether the service is alive, and whether it can make environments."""
 
-from gateway_client.contract.admin.base import AdminResponse
+from gateway_client.contract.admin.base import AdminRequest, AdminResponse
 from gateway_client.contract.fields import ResponseModel
 
 
@@ -43,6 +43,11 @@ class ReadinessChecks(ResponseModel):
     """For each backend, the limits that held in a trial sandbox."""
     warm_pools: WarmPoolCheck
     maintenance: bool
+
+
+class ReadinessQuery(AdminRequest):
+    cached: bool = False
+    """Answer from the latest probes, as /ready does."""
 
 
 class Readiness(AdminResponse, Ready):

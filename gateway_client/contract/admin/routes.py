@@ -52,12 +52,19 @@ READY = Route(
 READINESS = Route(
     "readiness",
     "GET /admin/readiness",
-    AdminRequest,
+    probes.ReadinessQuery,
     probes.Readiness,
     "Run the checks behind /ready now.",
 )
 STATS = Route(
     "stats", "GET /admin/stats", AdminRequest, service.Stats, "Give the daemon's running figures."
+)
+SUPERVISION = Route(
+    "supervision",
+    "GET /admin/supervision",
+    AdminRequest,
+    service.Supervision,
+    "List the supervisor's children, with their restarts.",
 )
 STORAGE_STATS = Route(
     "storage_stats",

@@ -26,6 +26,23 @@ class Stats(AdminResponse):
     """For each child of the supervisor."""
 
 
+class SupervisedChild(ResponseModel):
+    name: str
+    parent: str | None
+    """Null for a child of the root."""
+    running: int = 0
+    """Tasks of this name. `environment` has one for each environment and spare."""
+    restarting: int = 0
+    """Tasks that have failed, and wait for their restart."""
+    restarts: int = 0
+    last_error: str | None = None
+    """The class of the exception. The log has its text and traceback."""
+
+
+class Supervision(AdminResponse):
+    children: list[SupervisedChild]
+
+
 class StorageStats(AdminResponse):
     database_bytes: int
     environments: int

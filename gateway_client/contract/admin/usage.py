@@ -86,14 +86,14 @@ class UsageSummaryQuery(AdminRequest):
     """Count environments that ended at this time or later. Without a zone it is UTC."""
     until: Moment | None = Field(default=None, alias="to")
     """Count environments that ended before this time."""
-    group_by: Literal["user", "thread", "plan", "resource_class", "day"] = "user"
+    group_by: Literal["user", "thread", "plan", "resource_class", "day", "hour"] = "user"
     limit: PageSize = 100
     after_key: str | None = None
 
 
 class UsageTotals(ResponseModel):
     key: str
-    """The user, thread, plan, class or UTC day. It is empty for runs without a plan."""
+    """The user, thread, plan, class, or UTC day or hour. It is empty for runs without a plan."""
     runs: int
     runtime_seconds: float
     billed_minutes: int

@@ -1,0 +1,46 @@
+// Backends and warm pools.
+
+import { read } from "./api.js";
+import { badge, button, fault, hint, table } from "./dom.js";
+import { confirm, send } from "./orders.js";
+
+export async function backends() {
+  const { backends } = await read("backends");
+  return table(backends, "backend_id", {
+    Backend: (each) => [each.backend_id, hint(each.resource_classes.join(", "))],
+    State: (each) => [
+      each.healthy ? badge("good", "healthy") : badge("bad", "failing"),
+      each.drain && badge("warn", "drained"),
+      each.healthy ? each.last_error && hint(`Last error: ${each.last_error}`) : fault(each.last_error),
+    ],
+    Load: (each) => [`${each.active_envs} of ${each.capacity}`, hint(`and ${each.warm_envs} warm`)],
+    Errors: (each) => each.error_count,
+    "": ({ backend_id: id, drain }) =>
+      drain ? button("Resume", () => send(`Resume ${id}`, ["backends", id, "resume"])) : button("Drain…", () => drainBackend(id)),
+  });
+}
+
+async function drainBackend(id) {
+  const confirmed = await confirm({
+    title: `Drain ${id}?`,
+    verb: "Drain",
+    consequences: () => [
+      "It takes no new environments until you resume it. If no other backend can, creates are refused.",
+      "Its running environments go on, and nothing is lost.",
+    ],
+  });
+  if (confirmed) await send(`Drain ${id}`, ["backends", id, "drain"]);
+}
+
+export async function pools() {
+  const { pools } = await read("warm-pools");
+  const action = (pool, verb) =>
+    button(verb, () => send(`${verb} the ${pool.resource_class} pool`, ["warm-pools", pool.pool_key, verb.toLowerCase()]));
+  const columns = {
+    Pool: (each) => [`${each.resource_class} on ${each.backend_id}`, hint(each.image)],
+    State: (each) => [each.enabled ? badge("good", "enabled") : badge("warn", "drained"), each.enabled && fault(each.last_error)],
+    Idle: (each) => [`${each.current_idle} of ${each.min_idle}`, each.current_warming > 0 && hint(`${each.current_warming} warming`)],
+    "": (each) => (each.enabled ? [action(each, "Refill"), action(each, "Drain")] : action(each, "Resume")),
+  };
+  return table(pools, "pool_key", columns, "No warm pools are configured, so every environment starts cold.");
+}

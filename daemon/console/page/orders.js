@@ -1,0 +1,65 @@
+// Asks for a confirmation, sends an order, and says what came of it.
+
+import { order } from "./api.js";
+import { button, h } from "./dom.js";
+
+const SUCCESS_MILLISECONDS = 6000;
+
+/** Fires "ended" after each order, whatever its outcome. */
+export const orders = new EventTarget();
+
+/** `describe(answer)` may give a warning, which like a failure stays until it is dismissed. */
+export async function send(title, segments, fields, describe = () => null) {
+  const text = h("span", {}, `${title}: under way…`);
+  const outcome = h("p", {}, text, button("Dismiss", () => outcome.remove()));
+  document.getElementById("outcomes").append(outcome);
+  const report = (tone, message) => {
+    outcome.className = tone;
+    text.textContent = `${title}: ${message}`;
+    if (tone === "good") setTimeout(() => outcome.remove(), SUCCESS_MILLISECONDS);
+    else document.getElementById("outcomes").append(outcome);
+  };
+  try {
+    const warning = describe(await order(segments, fields));
+    report(warning ? "warn" : "good", warning ?? "done.");
+  } catch (error) {
+    report("bad", error.message);
+  }
+  orders.dispatchEvent(new Event("ended"));
+}
+
+/**
+ * Resolves to null if the operator cancels, and otherwise to whether the option was ticked.
+ * `consequences(isTicked)` gives the paragraphs, which follow the option as it changes.
+ */
+export function confirm({ title, verb, consequences, option, isDangerous = false }) {
+  const box = h("input", { type: "checkbox" });
+  const text = h("div");
+  const explain = () => {
+    const paragraphs = consequences(box.checked).filter(Boolean);
+    text.replaceChildren(...paragraphs.map((each) => h("p", {}, each)));
+  };
+  box.addEventListener("change", explain);
+  explain();
+  const dialog = h(
+    "dialog",
+    { "aria-label": title },
+    h("h2", {}, title),
+    text,
+    option && h("label", {}, box, option),
+    h(
+      "footer",
+      {},
+      button("Cancel", () => dialog.close(), { autofocus: true }),
+      button(verb, () => dialog.close("confirmed"), { class: isDangerous ? "danger" : "primary" }),
+    ),
+  );
+  document.body.append(dialog);
+  dialog.showModal();
+  return new Promise((resolve) =>
+    dialog.addEventListener("close", () => {
+      dialog.remove();
+      resolve(dialog.returnValue === "confirmed" ? { isTicked: box.checked } : null);
+    }),
+  );
+}

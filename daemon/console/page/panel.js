@@ -1,0 +1,77 @@
+// A section of the page that loads by itself, so that one slow or failing route spoils no other.
+
+import { button, h, patch } from "./dom.js";
+
+const TYPING_MILLISECONDS = 300;
+
+export class Panel {
+  #section;
+  #body = h("div");
+  #fault = h("p", { class: "fault", role: "alert" });
+  #draw;
+  #period;
+  #timer;
+  #turn = 0;
+  #cursors = [];
+
+  /** `draw(panel)` loads and returns the content. It is called again after `seconds`. */
+  constructor(id, draw, seconds = 5) {
+    this.#section = document.getElementById(id);
+    this.#section.append(this.#fault, this.#body);
+    this.#draw = draw;
+    this.#period = seconds * 1000;
+    this.#section.addEventListener("submit", (event) => event.preventDefault());
+    this.#section.addEventListener("input", () => {
+      this.#cursors = [];
+      this.#plan(TYPING_MILLISECONDS);
+    });
+  }
+
+  get filters() {
+    const given = new FormData(this.#section.querySelector("form"));
+    return Object.fromEntries([...given].map(([name, value]) => [name, value.trim()]));
+  }
+
+  /** Where the present page starts. The first has none. */
+  get cursor() {
+    return this.#cursors.at(-1);
+  }
+
+  pager(nextCursor) {
+    const turnTo = (cursors) => () => {
+      this.#cursors = cursors;
+      this.refresh();
+    };
+    const [isFirst, isLast] = [!this.#cursors.length, nextCursor == null];
+    if (isFirst && isLast) return null;
+    return h(
+      "nav",
+      {},
+      button("Previous", turnTo(this.#cursors.slice(0, -1)), { disabled: isFirst }),
+      `Page ${this.#cursors.length + 1}`,
+      button("Next", turnTo([...this.#cursors, nextCursor]), { disabled: isLast }),
+    );
+  }
+
+  async refresh() {
+    this.stop();
+    const turn = this.#turn;
+    const [drawn] = await Promise.allSettled([this.#draw(this)]);
+    if (turn !== this.#turn) return;
+    if (drawn.value) patch(this.#body, h("div", {}, drawn.value));
+    this.#fault.textContent = drawn.reason?.message ?? "";
+    this.#section.classList.toggle("stale", !drawn.value);
+    this.#plan(this.#period);
+  }
+
+  /** An answer that is still on its way is then ignored. */
+  stop() {
+    clearTimeout(this.#timer);
+    this.#turn += 1;
+  }
+
+  #plan(milliseconds) {
+    this.stop();
+    this.#timer = setTimeout(() => this.refresh(), milliseconds);
+  }
+}
