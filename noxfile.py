@@ -120,6 +120,12 @@ def docs(session: nox.Session) -> None:
 
 
 @nox.session
+def picture(session: nox.Session) -> None:
+    """Take the manual's picture of the console again."""
+    session.run("python", "-m", "scripts.console_picture")
+
+
+@nox.session
 def lock(session: nox.Session) -> None:
     """Bring the lock in line with pyproject.toml. `-- --upgrade` also takes newer versions."""
     session.run(

@@ -63,3 +63,16 @@ async def test_children_stop_one_by_one_and_the_last_first(autojump_clock):
     supervisor = Supervisor(SETTINGS)
     await supervisor.run([child("first", 1), child("last", 5)], stop)
     assert (stopped, supervisor.restarts.total()) == ([("last", 5), ("first", 6)], 0)
+
+
+async def test_a_record_follows_its_tasks_through_failure_and_restart(autojump_clock):
+    supervisor, seen = Supervisor(SETTINGS), []
+    async with trio.open_nursery() as nursery:
+        for run in (failing([], 1, lifetime=10), failing([], 0, lifetime=15)):
+            nursery.start_soon(supervisor.supervise, Child("w", run, "parent"))
+        for moment in (5, 10.25, 12, 16, 30):
+            await trio.sleep_until(moment)
+            record = supervisor.records["w"]
+            seen.append((record.running, record.restarting, record.restarts))
+    assert seen == [(2, 0, 0), (1, 1, 0), (2, 0, 1), (1, 0, 1), (0, 0, 1)]
+    assert (record.parent, record.last_error) == ("parent", "RuntimeError")

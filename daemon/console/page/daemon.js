@@ -1,7 +1,7 @@
 // The supervision tree and the audit log.
 
 import { read } from "./api.js";
-import { badge, code, fault, h, hint, table } from "./dom.js";
+import { badge, code, fault, h, hint, table, unbroken } from "./dom.js";
 import { moment, number } from "./format.js";
 
 export async function supervision() {
@@ -31,15 +31,15 @@ export async function supervision() {
 export async function audit(panel) {
   const page = await read("audit-log", { ...panel.filters, limit: 8, before_id: panel.cursor });
   const columns = {
-    "Time, UTC": (each) => moment(each.created_at),
-    Order: (each) => [each.operation, each.status !== "success" && badge("bad", each.status), hint(`by ${each.actor}`)],
+    "Time, UTC": (each) => unbroken(moment(each.created_at)),
+    Order: (each) => [unbroken(each.operation), hint(`by ${each.actor}`), each.status !== "success" && badge("bad", each.status)],
     Target: (each) => each.target_id && code(each.target_id),
     Details: (each) => hint(Object.entries(each.payload).map(detail).join(", ")),
   };
-  return [table(page.entries, "id", columns, "No such order has been given."), panel.pager(page.next_before_id)];
+  return [table(page.entries, "id", columns, "No entries."), panel.pager(page.next_before_id)];
 }
 
 function detail([name, value]) {
   const text = JSON.stringify(value);
-  return `${name}: ${text.length > 200 ? `${text.slice(0, 200)}…` : text}`;
+  return `${name}: ${text.length > 160 ? `${text.slice(0, 160)}…` : text}`;
 }

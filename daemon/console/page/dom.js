@@ -43,6 +43,7 @@ function keyOf(node) {
 export const badge = (tone, text) => h("span", { class: `badge ${tone}` }, text);
 export const hint = (...text) => h("span", { class: "hint" }, text);
 export const fault = (text) => text && h("span", { class: "fault" }, text);
+export const unbroken = (...text) => h("span", { class: "unbroken" }, text);
 export const code = (text) => h("code", {}, text);
 export const button = (text, onclick, attributes = {}) => h("button", { onclick, ...attributes }, text);
 

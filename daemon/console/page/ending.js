@@ -34,7 +34,7 @@ export async function forceDestroy(environment) {
     option: !isLive && "Do not try to upload, as when the store hangs",
     consequences: (skipsUpload) => [
       whose(environment),
-      "Its processes, /tmp and installed packages will be lost. Its time until now is billed.",
+      "Its processes, /tmp and installed packages will be lost. The time that it ran is billed.",
       isLive ? "Its files are in a workdir, and stay." : lastFailure(environment),
       !isLive &&
         loss(

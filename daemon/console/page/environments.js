@@ -1,7 +1,7 @@
 // The lists of environments.
 
 import { read } from "./api.js";
-import { badge, button, code, fault, h, hint, table } from "./dom.js";
+import { badge, button, code, fault, h, hint, table, unbroken } from "./dom.js";
 import { forceDestroy, retry } from "./ending.js";
 import { bytes, duration, moment, number } from "./format.js";
 
@@ -45,12 +45,12 @@ export async function environments(panel) {
     const use = uses.get(each.environment_id);
     if (!use) return each.state === "RUNNING" && hint("not measured");
     const max = use[limit];
-    return [h("meter", { value: use[used], max, high: max * 0.85 }), hint(`${text(use[used])} of ${text(max)}`)];
+    return [h("meter", { value: use[used], max, high: max * 0.85 }), hint(unbroken(`${text(use[used])} of ${text(max)}`))];
   };
   const columns = {
     ...IDENTITY,
     State: (each) => [badge(TONES[each.state] ?? "plain", each.state), each.stop_reason && hint(each.stop_reason), fault(each.error)],
-    Time: (each) => [duration(each.runtime_seconds), hint(`${number(each.command_count)}\u00a0commands`)],
+    Time: (each) => unbroken(duration(each.runtime_seconds), hint(`commands: ${number(each.command_count)}`)),
     CPU: gauge("cpu_cores", "cpu_limit", number),
     Memory: gauge("memory_bytes", "memory_limit_bytes", bytes),
     Disk: gauge("disk_bytes", "disk_limit_bytes", bytes),

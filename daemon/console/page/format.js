@@ -2,16 +2,16 @@
 
 export const number = (value) => value.toLocaleString("en", { maximumFractionDigits: 2 });
 
-export const moment = (text) => new Date(text).toISOString().slice(0, 19).replace("T", "\u00a0");
+export const moment = (text) => new Date(text).toISOString().slice(0, 19).replace("T", " ");
 
 export function bytes(count) {
   const power = Math.min(4, Math.floor(Math.log2(Math.max(count, 1)) / 10));
-  return `${+(count / 1024 ** power).toFixed(1)}\u00a0${["B", "KiB", "MiB", "GiB", "TiB"][power]}`;
+  return `${+(count / 1024 ** power).toFixed(1)} ${["B", "KiB", "MiB", "GiB", "TiB"][power]}`;
 }
 
 export function duration(seconds) {
   const minutes = Math.floor(seconds / 60);
-  if (minutes < 1) return `${Math.floor(seconds)}\u00a0s`;
-  if (minutes < 60) return `${minutes}\u00a0min`;
-  return `${Math.floor(minutes / 60)}\u00a0h ${minutes % 60}\u00a0min`;
+  if (minutes < 1) return `${Math.floor(seconds)} s`;
+  if (minutes < 60) return `${minutes} min`;
+  return `${Math.floor(minutes / 60)} h ${minutes % 60} min`;
 }

@@ -2,7 +2,7 @@
 
 import { read } from "./api.js";
 import { barChart } from "./chart.js";
-import { badge, code, fault, h, hint, table } from "./dom.js";
+import { badge, code, fault, h, hint, table, unbroken } from "./dom.js";
 import { duration, moment, number } from "./format.js";
 
 // A group's key is the first `keyLength` characters of an ISO time.
@@ -32,7 +32,7 @@ export async function unsettled(panel) {
   const columns = {
     Environment: (each) => [code(each.environment_id), hint(each.resource_class)],
     "User and thread": (each) => [each.user_id, hint(each.thread_id)],
-    "Ended, UTC": (each) => moment(each.usage_end_at),
+    "Ended, UTC": (each) => unbroken(moment(each.usage_end_at)),
     Time: (each) => [duration(each.runtime_seconds), each.usage_estimated && hint("estimated")],
     Results: (each) => [
       each.artifacts_lost && badge("bad", "lost"),

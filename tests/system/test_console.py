@@ -1,0 +1,281 @@
+"""The console, in headless Chromium, on a real daemon."""
+
+import contextlib
+import re
+from datetime import UTC, datetime
+
+import pytest
+from playwright.sync_api import expect
+
+from gateway_client import State, errors, routes
+from supervisor.environments.cleanup import Cleaner
+from tests.harness.browser import await_panels, chromium, sign_in
+from tests.harness.daemon import Daemon
+from tests.harness.waiting import wait_for
+
+MARKUP = "<img src=x onerror=alert(1)>&amp;\"'"
+SETTINGS = {
+    "object_storage.max_artifact_object_bytes": "1Ki",
+    "cleanup.interval_seconds": 0.2,
+}
+
+
+def fail_cleanup_twice():
+    stop_idle, failures = Cleaner.stop_idle, [KeyError(), KeyError()]
+
+    def failing(*arguments):
+        if failures:
+            raise failures.pop()
+        return stop_idle(*arguments)
+
+    Cleaner.stop_idle = failing
+
+
+@pytest.fixture(scope="module")
+def shared_daemon():
+    daemon = Daemon(settings=SETTINGS)
+    daemon.prepare = fail_cleanup_twice
+    with daemon:
+        wait_for(lambda: daemon.client.admin(routes.STATS).restarts["cleanup"] == 2, "restarts")
+        yield daemon
+
+
+@pytest.fixture(scope="module")
+def browser():
+    with chromium() as launched:
+        yield launched
+
+
+@pytest.fixture
+def page(browser, service):
+    """No test may cause a script error, a breach of the page's policy or a foreign request."""
+    faults, client = [], service.client
+    with contextlib.closing(browser.new_page(viewport={"width": 1280, "height": 900})) as page:
+        page.on("pageerror", faults.append)
+        page.on("dialog", faults.append)
+        page.on("console", lambda said: "Content Security" in said.text and faults.append(said))
+        page.on("request", lambda sent: sent.url.startswith(service.url) or faults.append(sent))
+        yield page
+    for left in client.admin(routes.ENVIRONMENTS, live=True).environments:
+        client.admin(routes.DESTROY, environment_id=left.environment_id, skip_upload=True)
+    client.mark_usage_settled(usage_ids=[each.id for each in client.list_pending_usage().records])
+    assert faults == []
+
+
+@pytest.fixture
+def open_console(page, service):
+    def open_it():
+        page.goto(f"{service.url}/console")
+        sign_in(page, service.admin_token)
+        await_panels(page)
+
+    return open_it
+
+
+def press(where, name):
+    where.get_by_role("button", name=name).click()
+
+
+def row_of(page, panel, env):
+    return page.locator(f"#{panel} tr", has_text=env.environment_id)
+
+
+def make_stuck(service, **options):
+    env = service.create(**options)
+    service.client.write_file(env, f"/workspace/{MARKUP}", "x" * 2000)
+    service.client.write_file(env, "/workspace/small", "kept")
+    with pytest.raises(errors.ExecServiceError):
+        service.client.destroy_environment(env)
+    return env
+
+
+def test_nothing_is_shown_without_the_token_and_signing_out_forgets_it(page, service):
+    service.create(user_id="secret-user")
+    page.goto(f"{service.url}/console/")
+    sign_in(page, "not the token, 温度")
+    expect(page.get_by_role("alert")).to_have_text("The service does not take that token.")
+    assert "secret-user" not in page.content()
+    sign_in(page, f" {service.admin_token} ")
+    expect(page.locator("#environments")).to_contain_text("secret-user")
+    page.reload()
+    expect(page.locator("#environments")).to_contain_text("secret-user")
+    with page.expect_navigation():
+        press(page, "Sign out")
+    expect(page.get_by_label("Admin token")).to_be_visible()
+    assert "secret-user" not in page.content()
+    assert page.evaluate("sessionStorage.length + localStorage.length") == 0
+    assert service.http.get("/console/..%2F__init__.py").status_code == 404
+
+
+def test_an_idle_service_shows_every_panel_and_the_restarts(page, service, open_console):
+    open_console()
+    for panel, text in {
+        "readiness": "New environments are accepted.",
+        "stuck": "None.",
+        "environments": "No environment is live.",
+        "backends": "healthy",
+        "pools": "1 of 1",
+        "unsettled": "Nothing waits",
+    }.items():
+        expect(page.locator(f"#{panel}")).to_contain_text(text)
+    tree = page.locator("#supervision")
+    expect(tree.locator("[data-key=cleanup]")).to_have_text("cleanuprestarts: 2KeyError")
+    expect(tree.locator("[data-key=http]")).to_have_text("httprestarts: 0")
+    expect(tree.locator("[data-key=environments] li")).to_contain_text("environment × 1")
+
+
+def test_users_text_stays_text_on_a_screen_of_any_width(page, service, open_console):
+    names = {"user_id": MARKUP, "thread_id": "w" * 128}
+    service.client.destroy_environment(service.create(**names))
+    env = make_stuck(service, **names)
+    with pytest.raises(errors.NotFound):
+        service.client.admin(routes.DRAIN_BACKEND, backend_id=MARKUP)
+    open_console()
+    for panel in ("stuck", "environments", "unsettled", "audit"):
+        expect(page.locator(f"#{panel}")).to_contain_text(MARKUP)
+    for width in (1600, 1100, 920, 360):
+        page.set_viewport_size({"width": width, "height": 900})
+        assert page.evaluate("document.documentElement.scrollWidth") <= width
+    press(row_of(page, "stuck", env), "Force-destroy")
+    expect(page.get_by_role("dialog")).to_contain_text(f"/workspace/{MARKUP} is past")
+    assert page.locator("img").count() == 0
+
+
+def test_environments_are_measured_filtered_and_paged(page, service, open_console):
+    for _ in range(16):
+        service.client.destroy_environment(service.create("many"), persist_outputs=False)
+    env, other = service.create("a&b=c"), service.create()
+    service.client.execute_command(env, "head -c 50M /dev/zero > /tmp/f")
+    open_console()
+    panel = page.locator("#environments")
+    expect(panel.locator("tbody tr")).to_have_count(2)
+    expect(row_of(page, "environments", env)).to_contain_text(
+        re.compile(r"50(\.\d)? MiB of 10 GiB")
+    )
+    panel.get_by_label("User").fill("a&b=c")
+    expect(row_of(page, "environments", other)).to_have_count(0)
+    expect(row_of(page, "environments", env)).to_have_count(1)
+    panel.get_by_label("User").fill("many")
+    expect(panel).to_contain_text("None matches.")
+    panel.get_by_label("State").select_option("STOPPED")
+    expect(panel.locator("tbody tr")).to_have_count(15)
+    press(panel, "Next")
+    expect(panel.locator("tbody tr")).to_have_count(1)
+    press(panel, "Previous")
+    expect(panel.locator("tbody tr")).to_have_count(15)
+    expect(page.locator("#unsettled")).to_contain_text("Waiting for the Gateway: 16,")
+
+
+def test_the_chart_has_each_run_in_its_hour_and_its_day(page, service, open_console):
+    service.client.destroy_environment(service.create())
+    open_console()
+    panel = page.locator("#usage")
+    panel.get_by_label("Measure").select_option("runs")
+    for group_by, count, form, label in (
+        ("day", 30, "%Y-%m-%d", "%m-%d"),
+        ("hour", 24, "%Y-%m-%dT%H", "%H:00"),
+    ):
+        panel.get_by_label("Range").select_option(group_by)
+        expect(panel.locator("rect")).to_have_count(count)
+        groups = service.client.admin(routes.USAGE_SUMMARY, group_by=group_by).groups
+        drawn = panel.locator("rect:not([height='0'])").all_text_contents()
+        times = [datetime.strptime(each.key, form).replace(tzinfo=UTC) for each in groups]
+        assert drawn == [f"{t:{label}}: {g.runs}" for t, g in zip(times, groups, strict=True)] != []
+
+
+def test_maintenance_drains_and_refills_reach_the_service(page, service, open_console):
+    open_console()
+    readiness, backends, pools = map(page.locator, ("#readiness", "#backends", "#pools"))
+    press(readiness, "Start maintenance")
+    press(page.get_by_role("dialog"), "Start maintenance")
+    expect(readiness).to_contain_text("Not readyMaintenance is on.")
+    press(readiness, "End maintenance")
+    press(backends, "Drain")
+    press(page.get_by_role("dialog"), "Drain")
+    expect(readiness).to_contain_text("Every backend is drained")
+    press(pools, "Refill")
+    expect(page.locator("#outcomes .bad")).to_contain_text("Refill the small pool:")
+    press(backends, "Resume")
+    expect(backends).not_to_contain_text("drained")
+    press(pools, "Drain")
+    expect(readiness).to_contain_text("Degraded")
+    press(pools, "Resume")
+    press(pools, "Refill")
+    expect(page.locator("#outcomes")).to_contain_text("Refill the small pool: done.")
+    expect(page.locator("#audit tbody tr").first).to_contain_text("refill_pool")
+    entries = service.client.admin(routes.AUDIT_LOG, limit=8).entries
+    assert [(each.operation, each.status == "success") for each in reversed(entries)] == [
+        *[("maintenance", True)] * 2,
+        ("drain_backend", True),
+        ("refill_pool", False),
+        *((name, True) for name in ("resume_backend", "drain_pool", "resume_pool", "refill_pool")),
+    ]
+
+
+def test_a_retry_gives_up_files_only_when_asked(page, service, open_console):
+    env = make_stuck(service)
+    open_console()
+    dialog = page.get_by_role("dialog")
+    press(row_of(page, "stuck", env), "Retry")
+    press(dialog, "Retry")
+    expect(page.locator("#outcomes .bad")).to_contain_text("past the size limit")
+    assert service.state_of(env) == State.STOPPING_FAILED
+    press(row_of(page, "stuck", env), "Retry")
+    dialog.get_by_role("checkbox").check()
+    expect(dialog).to_contain_text("will be lost for good")
+    press(dialog, "Retry")
+    expect(page.locator("#outcomes .warn")).to_contain_text("without some results. Files stored: 1")
+    expect(page.locator("#stuck")).to_contain_text("None.")
+
+
+@pytest.mark.parametrize(
+    ("skips_upload", "warning", "stored"),
+    [
+        (False, "Whatever cannot be stored will be lost", 1),
+        (True, "not stored yet will be lost", 0),
+    ],
+)
+def test_force_destroy_loses_what_it_said(
+    page, service, open_console, skips_upload, warning, stored
+):
+    env = make_stuck(service)
+    open_console()
+    dialog = page.get_by_role("dialog")
+    press(row_of(page, "stuck", env), "Force-destroy")
+    page.keyboard.press("Enter")
+    expect(dialog).to_have_count(0)
+    press(row_of(page, "stuck", env), "Force-destroy")
+    dialog.get_by_role("checkbox").set_checked(skips_upload)
+    expect(dialog).to_contain_text(warning)
+    assert service.state_of(env) == State.STOPPING_FAILED
+    press(dialog, "Force-destroy")
+    expect(page.locator("#outcomes .warn")).to_contain_text(f"were lost. Files stored: {stored}")
+    [record] = service.usage_of(env)
+    assert (len(record.artifacts), record.artifacts_lost) == (stored, True)
+
+
+def test_force_destroy_says_that_a_workdir_stays(page, service, open_console):
+    workdir = service.client.create_workdir(user_id="ada")
+    env = service.create(workdir_id=workdir.workdir_id)
+    service.client.write_file(env, "/workspace/f", "kept")
+    open_console()
+    press(row_of(page, "environments", env), "Force-destroy")
+    expect(page.get_by_role("dialog")).to_contain_text("Its files are in a workdir, and stay.")
+    press(page.get_by_role("dialog"), "Force-destroy")
+    expect(page.locator("#environments")).to_contain_text("No environment is live.")
+    assert [each.name for each in service.client.list_workdir_files(workdir).entries] == ["f"]
+
+
+def test_an_outage_marks_the_figures_as_old_and_a_refresh_keeps_the_focus(page, open_console):
+    page.clock.install()
+    open_console()
+    backends = page.locator("#backends")
+    backends.get_by_role("button").focus()
+    page.context.set_offline(True)
+    page.clock.fast_forward(6000)
+    expect(backends.get_by_role("alert")).to_have_text("The service does not answer.")
+    expect(backends).to_contain_class("stale")
+    page.context.set_offline(False)
+    page.clock.fast_forward(6000)
+    expect(backends).not_to_contain_class("stale")
+    expect(backends.get_by_role("button")).to_be_focused()
