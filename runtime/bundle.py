@@ -4,8 +4,10 @@ import hashlib
 import io
 import marshal
 import zipfile
+from collections.abc import Iterator
 from functools import cache
 from importlib.resources import files
+from importlib.resources.abc import Traversable
 from importlib.util import MAGIC_NUMBER
 
 from runtime.agent import places
@@ -69,7 +71,13 @@ def _sources() -> dict[str, bytes]:
     for name in ("errors.py", "paths.py"):
         source = files("gateway_client.contract").joinpath(name)
         members[f"gateway_client/contract/{name}"] = source.read_bytes()
-    for source in files("runtime.agent").iterdir():
-        if source.name.endswith(".py"):
-            members[f"runtime/agent/{source.name}"] = source.read_bytes()
+    members.update(_sources_in(files("runtime.agent"), "runtime/agent"))
     return members
+
+
+def _sources_in(folder: Traversable, path: str) -> Iterator[tuple[str, bytes]]:
+    for member in folder.iterdir():
+        if member.is_dir():
+            yield from _sources_in(member, f"{path}/{member.name}")
+        elif member.name.endswith(".py"):
+            yield f"{path}/{member.name}", member.read_bytes()

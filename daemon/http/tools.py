@@ -19,7 +19,7 @@ from gateway_client.contract.tools import ResponseT, Tool
 from supervisor.control_plane import ControlPlane
 from supervisor.environments.applications import require_readable
 from supervisor.environments.smoke import smoke_test
-from supervisor.environments.tools import SandboxTools
+from supervisor.environments.tools.dispatch import SandboxTools
 from supervisor.store.rows import StopOrder
 
 

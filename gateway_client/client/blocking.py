@@ -9,7 +9,7 @@ from contextlib import AbstractAsyncContextManager, AbstractContextManager
 from typing import Any, Concatenate, Generic, ParamSpec, Self, TypeVar
 
 from gateway_client.client.compute import ComputeClient
-from gateway_client.client.io import BlockingIo, finish
+from gateway_client.client.transport.io import BlockingIo, finish
 from gateway_client.contract.admin.routes import ResponseT, Route
 from gateway_client.objects.store import Objects
 

@@ -11,17 +11,17 @@ from typing import Any, ClassVar, Self, TypedDict, Unpack
 
 from pydantic import JsonValue
 
-from gateway_client.client.admin import AdminCalls
-from gateway_client.client.commands import CommandCalls
-from gateway_client.client.connections import Connections
+from gateway_client.client.calls.admin import AdminCalls
+from gateway_client.client.calls.commands import CommandCalls
+from gateway_client.client.calls.files import FileCalls
+from gateway_client.client.calls.workdirs import WorkdirCalls
 from gateway_client.client.environ import objects_from, required, tls_from
-from gateway_client.client.files import FileCalls
 from gateway_client.client.handles import Environment, EnvironmentRef, Job, Run
-from gateway_client.client.io import AsyncIo, BlockingIo
 from gateway_client.client.jobs import JobRunner
-from gateway_client.client.session import TRANSFER_SECONDS, Session
 from gateway_client.client.transfers import Inputs, LocalPath, Progress, Transfers
-from gateway_client.client.workdirs import WorkdirCalls
+from gateway_client.client.transport.connections import Connections
+from gateway_client.client.transport.io import AsyncIo, BlockingIo
+from gateway_client.client.transport.session import TRANSFER_SECONDS, Session
 from gateway_client.contract import diagnostics, environments, runs, tokens, tools
 from gateway_client.contract.egress import EgressPolicy
 from gateway_client.contract.environments import Artifact, BackendPolicy, InputObject

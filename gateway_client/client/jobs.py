@@ -6,8 +6,8 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from gateway_client.client.handles import Environment, Job
-from gateway_client.client.io import Io
 from gateway_client.client.transfers import Inputs, LocalPath, Progress, Transfers, plan_inputs
+from gateway_client.client.transport.io import Io
 from gateway_client.contract.environments import DestroyEnvironmentResponse, InputObject
 from gateway_client.contract.errors import ExecServiceError
 from gateway_client.objects.store import Objects

@@ -4,7 +4,7 @@ from gateway_client.gateway.admin_routes import AdminRoutes
 from gateway_client.gateway.importer import ImportReport
 from gateway_client.gateway.lifespan import Gateway
 from gateway_client.gateway.settings import GatewaySettings
-from gateway_client.gateway.turn import AgentRun, Turn, TurnResult
+from gateway_client.gateway.turns.turn import AgentRun, Turn, TurnResult
 
 __all__ = [
     "AdminRoutes",

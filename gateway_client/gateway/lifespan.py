@@ -26,15 +26,15 @@ from gateway_client.contract.errors import (
 )
 from gateway_client.database.engine import Database
 from gateway_client.database.names import check_id
-from gateway_client.gateway import options as turn_options
 from gateway_client.gateway.closing import Closer
 from gateway_client.gateway.counters import Counters
-from gateway_client.gateway.leases import Leases
 from gateway_client.gateway.loops import repeat
-from gateway_client.gateway.options import TurnOptions
 from gateway_client.gateway.settings import GatewaySettings
-from gateway_client.gateway.turn import Turn, TurnResult
-from gateway_client.gateway.turns import Turns
+from gateway_client.gateway.turns import options as turn_options
+from gateway_client.gateway.turns.leases import Leases
+from gateway_client.gateway.turns.options import TurnOptions
+from gateway_client.gateway.turns.runner import Turns
+from gateway_client.gateway.turns.turn import Turn, TurnResult
 from gateway_client.gateway.workdirs import ThreadWorkdirs
 from gateway_client.objects.store import Objects
 from gateway_client.storage import DegradedWorkspace, StorageService

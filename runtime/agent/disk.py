@@ -15,8 +15,9 @@ from collections.abc import Awaitable, Callable
 
 from gateway_client.contract import paths
 from gateway_client.contract.errors import NoSpace
-from runtime.agent import places, processes, walk
-from runtime.agent.commands import Commands
+from runtime.agent import places, processes
+from runtime.agent.commands.runner import Commands
+from runtime.agent.files import walk
 from runtime.agent.loop import Event, Loop
 
 _ROOTS = (*paths.WRITABLE_ROOTS, places.HOME, places.STATE)

@@ -16,9 +16,10 @@ import sys
 from collections.abc import Callable
 
 from gateway_client.contract import paths
-from runtime.agent import confine, disk, reshaping, search, walk
-from runtime.agent.files import MAX_LISTING_CHARACTERS
-from runtime.agent.unlinked import Unlinked
+from runtime.agent import disk
+from runtime.agent.files import confine, reshaping, search, walk
+from runtime.agent.files.tools import MAX_LISTING_CHARACTERS
+from runtime.agent.files.unlinked import Unlinked
 
 _MEMORY_BYTES = 2**30
 _NICENESS = 10

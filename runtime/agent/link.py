@@ -11,7 +11,8 @@ from collections import deque
 from collections.abc import Awaitable, Callable
 
 from gateway_client.contract import errors
-from runtime.agent import confine, frames, helper, places
+from runtime.agent import frames, helper, places
+from runtime.agent.files import confine
 from runtime.agent.frames import Decoder, Frame
 from runtime.agent.loop import Loop
 from runtime.agent.records import Reply

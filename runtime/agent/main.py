@@ -8,18 +8,18 @@ import signal
 
 from gateway_client.contract import paths
 from runtime.agent import gauges, link, linux, places
-from runtime.agent.commands import Commands
+from runtime.agent.commands.execution import Execution
+from runtime.agent.commands.keeper import SHELL
+from runtime.agent.commands.runner import Commands
 from runtime.agent.disk import Disk
-from runtime.agent.execution import Execution
-from runtime.agent.files import Files
-from runtime.agent.keeper import SHELL
+from runtime.agent.files.outputs import Outputs
+from runtime.agent.files.reshaping import Reshaping
+from runtime.agent.files.search import Searches
+from runtime.agent.files.streams import Streams
+from runtime.agent.files.tools import Files
 from runtime.agent.loop import Loop
-from runtime.agent.outputs import Outputs
 from runtime.agent.processes import Processes
 from runtime.agent.records import Records, Reply
-from runtime.agent.reshaping import Reshaping
-from runtime.agent.search import Searches
-from runtime.agent.streams import Streams
 
 # A Pod's second container runs as the same user, so its processes count against the limit too.
 _HELPER_PROCESSES = 2

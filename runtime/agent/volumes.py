@@ -6,9 +6,10 @@ import contextlib
 import os
 import sys
 
-from runtime.agent import confine, helper, link, reshaping
+from runtime.agent import helper, link
+from runtime.agent.files import confine, reshaping
+from runtime.agent.files.outputs import Outputs
 from runtime.agent.loop import Loop
-from runtime.agent.outputs import Outputs
 from runtime.agent.records import Reply
 
 

@@ -11,9 +11,9 @@ from gateway_client.contract.auth import Principal
 from gateway_client.contract.environments import CreateEnvironmentRequest, InputObject
 from gateway_client.contract.signing import canonical_json
 from runtime.egress.policy import Egress
-from supervisor.environments.inputs import require_sizes
 from supervisor.environments.settings import Catalogue, LimitSettings, Need
 from supervisor.environments.sizes import require_at_most, require_small_variables
+from supervisor.environments.transfer.inputs import require_sizes
 from supervisor.objects.settings import ObjectStorageSettings
 from supervisor.store.rows import Launch
 from supervisor.workdirs.settings import WorkdirSettings

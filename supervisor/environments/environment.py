@@ -1,6 +1,6 @@
 """One unfinished environment: what its task and its callers share.
 
-Callers ask and wait here. The task, in `lifecycle`, acts.
+Callers ask and wait here. The task, in `task.lifecycle`, acts.
 """
 
 from collections import deque
@@ -17,9 +17,9 @@ from gateway_client.contract.errors import ExecServiceError
 from runtime.sandbox import Sandbox, SandboxLost
 from supervisor import states
 from supervisor.clock import Clock
-from supervisor.environments.calls import Calls
-from supervisor.environments.promise import Promise
-from supervisor.environments.tools import SandboxTools
+from supervisor.environments.tools.calls import Calls
+from supervisor.environments.tools.dispatch import SandboxTools
+from supervisor.promise import Promise
 from supervisor.store.rows import EnvironmentRow, StopOrder
 
 T = TypeVar("T")

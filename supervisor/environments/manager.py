@@ -24,10 +24,10 @@ from supervisor.clock import Clock
 from supervisor.environments import applications
 from supervisor.environments.admission import Admission, Admitted
 from supervisor.environments.applications import Application, Policy
-from supervisor.environments.commands import CHILD_RUN
 from supervisor.environments.environment import Environment, not_running
 from supervisor.environments.registry import Registry
-from supervisor.environments.spares import SpareUnfit
+from supervisor.environments.task.spares import SpareUnfit
+from supervisor.environments.tools.commands import CHILD_RUN
 from supervisor.readiness import ReadinessMonitor
 from supervisor.store import environments, runs
 from supervisor.store.database import Database

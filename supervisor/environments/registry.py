@@ -9,9 +9,9 @@ from gateway_client.contract.environments import State
 from supervisor import states
 from supervisor.environments import reporting
 from supervisor.environments.environment import Environment, Observer
-from supervisor.environments.lifecycle import Lifecycle
-from supervisor.environments.promise import Promise
 from supervisor.environments.services import Services
+from supervisor.environments.task.lifecycle import Lifecycle
+from supervisor.promise import Promise
 from supervisor.reaper import Reaper
 from supervisor.store import environments
 from supervisor.store.rows import EnvironmentRow

@@ -13,9 +13,9 @@ import trio
 from gateway_client.contract import errors, files
 from runtime import operations
 from runtime.operations import AnswerT, FileFacts, Operation
-from supervisor.environments.digest import Digest
+from supervisor.digest import Digest
 from supervisor.environments.environment import Environment
-from supervisor.environments.keys import once
+from supervisor.environments.idempotency import once
 from supervisor.environments.sizes import require_at_most
 
 PART_BYTES = 2**20

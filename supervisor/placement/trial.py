@@ -6,7 +6,7 @@ import trio
 
 from gateway_client.contract.errors import ExecServiceError
 from runtime.backend import Limit
-from supervisor.environments.promise import Promise
+from supervisor.promise import Promise
 
 
 class PatientTrial:

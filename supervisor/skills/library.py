@@ -8,8 +8,8 @@ from pathlib import Path
 
 from gateway_client.contract import errors, paths
 from gateway_client.contract.skills import SKILL_NAME
-from runtime.agent import confine, walk
-from runtime.agent.unlinked import Unlinked
+from runtime.agent.files import confine, walk
+from runtime.agent.files.unlinked import Unlinked
 from runtime.settings import ConfigPath, MiB, Settings, Size, size
 
 _MAX_FILES = 2000

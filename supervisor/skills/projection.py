@@ -10,7 +10,7 @@ import structlog
 import trio
 
 from gateway_client.contract import errors, paths
-from runtime.agent.files import DRAFT_PREFIX
+from runtime.agent.files.tools import DRAFT_PREFIX
 from runtime.backend import ReadOnlyWriter
 from runtime.sandbox import Sandbox
 from supervisor.environments.environment import Environment

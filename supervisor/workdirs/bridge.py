@@ -21,12 +21,12 @@ from pydantic import BaseModel
 from gateway_client.contract import errors, files, paths
 from gateway_client.contract import workdirs as contract
 from gateway_client.contract.signing import canonical_json
-from runtime.agent import confine, search
-from runtime.agent.files import list_folder, modified_at
-from runtime.agent.unlinked import Unlinked
-from supervisor.environments.files import decode_content
+from runtime.agent.files import confine, search
+from runtime.agent.files.tools import list_folder, modified_at
+from runtime.agent.files.unlinked import Unlinked
 from supervisor.environments.services import Services
 from supervisor.environments.streams import PART_BYTES, Receive, Send, pass_on
+from supervisor.environments.tools.files import decode_content
 from supervisor.store import skills, workdirs
 from supervisor.turns import Turns
 from supervisor.workdirs.errands import Errands

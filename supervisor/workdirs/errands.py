@@ -8,8 +8,8 @@ from collections.abc import Mapping
 import trio
 
 from gateway_client.contract.errors import ComputeUnavailable, ExecServiceError
-from runtime.agent import search
-from runtime.agent.unlinked import Unlinked
+from runtime.agent.files import search
+from runtime.agent.files.unlinked import Unlinked
 from runtime.bundle import AGENT_COMMAND, agent_bundle
 from supervisor.turns import Turns
 

@@ -12,7 +12,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from gateway_client.contract.errors import ComputeUnavailable
-from runtime.agent.unlinked import Unlinked
+from runtime.agent.files.unlinked import Unlinked
 from runtime.backend import WorkdirMount
 from supervisor.disk import flush
 from supervisor.store.workdirs import WorkdirRow

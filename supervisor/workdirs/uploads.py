@@ -6,8 +6,8 @@ import secrets
 from collections.abc import Iterator
 
 from gateway_client.contract.errors import FileExists
-from runtime.agent import confine
-from runtime.agent.files import mode_to_keep
+from runtime.agent.files import confine
+from runtime.agent.files.tools import mode_to_keep
 from supervisor.workdirs.folder import WorkdirFolder
 
 

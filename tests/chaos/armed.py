@@ -8,10 +8,10 @@ from pathlib import Path
 from runtime.local.backend import LocalBackend
 from runtime.local.podman import PodmanEngine
 from runtime.sandbox import Sandbox
-from supervisor.environments import lifecycle
-from supervisor.environments.collection import Collection
 from supervisor.environments.environment import Environment
 from supervisor.environments.registry import Registry
+from supervisor.environments.task import lifecycle
+from supervisor.environments.transfer.collection import Collection
 from supervisor.store import environments, usage
 
 

@@ -6,7 +6,7 @@ import threading
 import pytest
 
 from gateway_client import SyncComputeClient, errors
-from gateway_client.client.io import BlockingIo
+from gateway_client.client.transport.io import BlockingIo
 
 BODY = b'{"workdirs": []}'
 SIZED = b"HTTP/1.1 200 OK\r\nContent-Length: 16\r\nConnection: close\r\n\r\n" + BODY

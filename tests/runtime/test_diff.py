@@ -3,7 +3,7 @@ import subprocess
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from runtime.agent.diff import MAX_DIFF_BYTES, replacement_diff
+from runtime.agent.files.diff import MAX_DIFF_BYTES, replacement_diff
 
 
 def texts(least, most):

@@ -3,7 +3,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from gateway_client.contract.errors import InvalidRequest
-from runtime.agent.globs import Glob
+from runtime.agent.files.globs import Glob
 
 
 @pytest.mark.parametrize(

@@ -1,7 +1,7 @@
 from hypothesis import given
 from hypothesis import strategies as st
 
-from runtime.agent.output_log import OutputLog
+from runtime.agent.commands.output_log import OutputLog
 
 STREAMS = ("stdout", "stderr")
 PIECES = st.lists(st.sampled_from([b"a", b"\xe6", b"\xb8", b"\xa9", "🙂".encode(), b"\xff"]))

@@ -1,6 +1,6 @@
 import pytest
 
-from gateway_client.client.io import finish
+from gateway_client.client.transport.io import finish
 from gateway_client.contract import errors
 from runtime.agent.records import MAX_RESULT_BYTES, Records
 

@@ -2,7 +2,7 @@ import pytest
 
 from gateway_client import InputObject
 from runtime.operations import ScanEntry
-from supervisor.environments import survey
+from supervisor.environments.transfer import survey
 from supervisor.objects.settings import ObjectStorageSettings
 
 ROOTS = ["/workspace"]

@@ -6,7 +6,7 @@ from gateway_client.contract.environments import DestroyOptions, State
 from gateway_client.contract.errors import Conflict
 from supervisor.control_plane import ControlPlane
 from supervisor.environments.smoke import smoke_test
-from supervisor.environments.tools import SandboxTools
+from supervisor.environments.tools.dispatch import SandboxTools
 from supervisor.store import audit, environments
 from supervisor.store.audit import Order
 from supervisor.store.rows import StopOrder

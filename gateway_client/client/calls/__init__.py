@@ -1,0 +1,1 @@
+"""The groups of methods that make up ComputeClient. They may import `transport`."""

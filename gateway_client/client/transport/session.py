@@ -1,0 +1,172 @@
+"""Signs, sends and retries calls, and turns answers into results or errors."""
+
+import contextlib
+import random
+import secrets
+import time
+from collections.abc import Awaitable, Callable, Mapping
+from typing import Any, TypeVar
+from urllib.parse import quote, urlencode
+
+from pydantic import BaseModel, ValidationError
+
+from gateway_client.client.transport.connections import CONNECT_SECONDS, Connections
+from gateway_client.client.transport.io import Io
+from gateway_client.client.transport.wire import Answer
+from gateway_client.contract import signing
+from gateway_client.contract.admin.routes import Route
+from gateway_client.contract.auth import ADMIN_TOKEN_HEADER
+from gateway_client.contract.errors import (
+    ERRORS_BY_CODE,
+    AuthenticationFailed,
+    ComputeUnavailable,
+    ExecServiceError,
+    InvalidRequest,
+)
+from gateway_client.contract.fields import ErrorResponse, ResponseModel, as_request_error
+from gateway_client.contract.tools import Tool
+
+T = TypeVar("T")
+ResponseT = TypeVar("ResponseT", bound=ResponseModel)
+
+ANSWER_SECONDS = 90
+# Creating and destroying move up to several GiB of files.
+TRANSFER_SECONDS = 3600
+_FIRST_PAUSE_SECONDS, _LONGEST_PAUSE_SECONDS = 0.05, 2
+_JSON = {"Content-Type": "application/json"}
+
+
+class Session:
+    def __init__(
+        self,
+        io: Io,
+        connections: Connections,
+        hmac_secret: str,
+        admin_token: str | None,
+        retry_seconds: float,
+    ) -> None:
+        self.io = io
+        self.connections = connections
+        self._hmac_secret = hmac_secret
+        self._admin_token = admin_token
+        self._retry_seconds = retry_seconds
+
+    async def call_tool(
+        self,
+        tool: Tool[Any, ResponseT],
+        auth: Mapping[str, object],
+        fields: dict[str, Any],
+        wait: float = ANSWER_SECONDS,
+    ) -> ResponseT:
+        sign = self.signer(tool, auth, fields)
+
+        async def attempt() -> ResponseT:
+            response = await self.connections.send("POST", tool.path, _JSON, sign(), wait)
+            return self.parse(response, tool.response)
+
+        return await self.with_retries(attempt)
+
+    def signer(
+        self, tool: Tool[Any, Any], auth: Mapping[str, object], fields: dict[str, Any]
+    ) -> Callable[[], bytes]:
+        """Each request that it makes has a new nonce and the same key, so retrying is safe."""
+        if "idempotency_key" in tool.request.model_fields and not fields.get("idempotency_key"):
+            fields = {**fields, "idempotency_key": secrets.token_hex(16)}
+        arguments = _checked(tool.request, fields).model_dump(exclude_unset=True)
+
+        def sign() -> bytes:
+            context = {**auth, "issued_at": int(time.time()), "nonce": secrets.token_hex(16)}
+            body = {**arguments, "auth_context": context}
+            try:
+                context["token"] = signing.sign(self._hmac_secret, "POST", tool.path, body)
+            except ValueError as error:
+                raise InvalidRequest(f"the request cannot be sent as JSON: {error}") from None
+            return signing.canonical_json(body)
+
+        return sign
+
+    async def call_route(
+        self,
+        route: Route[Any, ResponseT],
+        fields: dict[str, Any],
+        admin_token: str | None,
+        wait: float = ANSWER_SECONDS,
+    ) -> ResponseT:
+        token = admin_token or self._admin_token
+        if not token:
+            raise AuthenticationFailed(
+                f"{route.path} needs an admin token, and the client has none"
+            )
+        arguments = _checked(route.request, fields).model_dump(mode="json", exclude_unset=True)
+        path = route.path.format_map(
+            {name: quote(arguments.pop(name), safe="") for name in route.path_fields}
+        )
+        if route.method == "GET":
+            target, content = f"{path}?{urlencode(arguments)}", b""
+        else:
+            target, content = path, signing.canonical_json(arguments)
+        headers = {**_JSON, ADMIN_TOKEN_HEADER: token}
+
+        async def attempt() -> ResponseT:
+            response = await self.connections.send(route.method, target, headers, content, wait)
+            return self.parse(response, route.response)
+
+        return await self.with_retries(attempt)
+
+    async def probe(self, route: Route[Any, ResponseT]) -> ResponseT:
+        """One quick attempt. A probe's 503 is an answer like any other."""
+        response = await self.connections.send(route.method, route.path, {}, b"", CONNECT_SECONDS)
+        return self.parse(response, route.response, success=(200, 503))
+
+    async def with_retries(self, attempt: Callable[[], Awaitable[T]]) -> T:
+        give_up, pause = None, _FIRST_PAUSE_SECONDS
+        while True:
+            try:
+                return await attempt()
+            except ExecServiceError as error:
+                if not (error.retry_after or isinstance(error, ComputeUnavailable)):
+                    raise
+                give_up = give_up or time.monotonic() + self._retry_seconds
+                if time.monotonic() + error.retry_after + pause > give_up:
+                    raise
+                await self.io.sleep(error.retry_after + pause * random.uniform(0.5, 1))
+            pause = min(pause * 2, _LONGEST_PAUSE_SECONDS)
+
+    def parse(
+        self, response: Answer, model: type[ResponseT], success: tuple[int, ...] = (200,)
+    ) -> ResponseT:
+        if response.status in success:
+            with contextlib.suppress(ValidationError):
+                return model.model_validate_json(response.content)
+        error = self._error_in(response)
+        wait = response.headers.get(b"retry-after", b"")
+        if response.status in (429, 503) and wait.isdigit():
+            error.retry_after = int(wait[:9])
+        raise error
+
+    def _error_in(self, response: Answer) -> ExecServiceError:
+        status = response.status
+        try:
+            refusal = ErrorResponse.model_validate_json(response.content)
+        except ValidationError:
+            # A proxy in front of the service says this while the service restarts.
+            kind = ComputeUnavailable if status in (502, 503, 504) else ExecServiceError
+            url = self.connections.url
+            return kind(f"{url} gave an answer that is not the service's ({status})")
+        fallback = ComputeUnavailable if status == 503 else ExecServiceError
+        error = ERRORS_BY_CODE.get(refusal.code, fallback)(
+            refusal.error,
+            request_id=refusal.request_id,
+            environment_id=refusal.environment_id,
+            state=refusal.state,
+        )
+        error.code, error.status = refusal.code, status
+        return error
+
+
+def _checked(model: type[BaseModel], fields: Mapping[str, Any]) -> BaseModel:
+    """Raises what the service would, without the round trip."""
+    try:
+        return model.model_validate(fields)
+    except ValidationError as error:
+        raise as_request_error(error) from None

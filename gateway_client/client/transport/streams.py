@@ -1,0 +1,112 @@
+"""Moves a file to or from an environment or a workdir, a block at a time. All of it blocks."""
+
+import base64
+import hashlib
+import os
+import secrets
+import threading
+from collections.abc import Iterator, Mapping
+from concurrent.futures import CancelledError
+from pathlib import Path
+from typing import Any, BinaryIO
+
+from gateway_client.client.transport.io import finish
+from gateway_client.client.transport.session import ANSWER_SECONDS, Session
+from gateway_client.contract import files, tools
+from gateway_client.contract.errors import ChecksumMismatch
+from gateway_client.contract.tools import Tool
+
+_BLOCK_BYTES = 2**20
+
+
+class Stream:
+    """One transfer, over a session on BlockingIo."""
+
+    def __init__(
+        self,
+        session: Session,
+        tool: Tool[Any, Any],
+        auth: Mapping[str, object],
+        fields: Mapping[str, object],
+    ) -> None:
+        self._session = session
+        self._tool = tool
+        self._auth = auth
+        self._fields = fields
+        self.abandoned = threading.Event()
+
+    def upload(self, source: BinaryIO) -> files.UploadFileResponse:
+        digest = hashlib.sha256()
+        for block in self._blocks(source, source.seek(0, os.SEEK_END)):
+            digest.update(block)
+        size, tool, session = source.tell(), self._tool, self._session
+        fields = {**self._fields, "size": size, "sha256": digest.hexdigest()}
+        sign = session.signer(tool, self._auth, fields)
+
+        async def attempt() -> files.UploadFileResponse:
+            headers = {
+                "Content-Type": "application/octet-stream",
+                "Content-Length": str(size),
+                files.SIGNED_REQUEST_HEADER: base64.b64encode(sign()).decode(),
+            }
+            content = self._blocks(source, size)
+            response = await session.connections.send(
+                "POST", tool.path, headers, content, ANSWER_SECONDS
+            )
+            return session.parse(response, files.UploadFileResponse)
+
+        return finish(session.with_retries(attempt))
+
+    def upload_from(self, source: Path) -> files.UploadFileResponse:
+        with source.open("rb") as file:
+            return self.upload(file)
+
+    def download(self, target: BinaryIO) -> None:
+        tool, session = self._tool, self._session
+        sign = session.signer(tool, self._auth, dict(self._fields))
+
+        async def attempt() -> None:
+            target.seek(0)
+            target.truncate()
+            digest = hashlib.sha256()
+
+            def keep(block: bytes) -> None:
+                self._go_on()
+                digest.update(block)
+                target.write(block)
+
+            answer = await session.connections.send(
+                "POST", tool.path, {}, sign(), ANSWER_SECONDS, keep
+            )
+            if answer.status != 200:
+                session.parse(answer, tool.response)
+            # A workdir's file is live, so it has no hash that could be known beforehand.
+            promised = answer.headers.get(files.CONTENT_HASH_HEADER.lower().encode())
+            if tool is tools.STREAM_DOWNLOAD and promised != digest.hexdigest().encode():
+                raise ChecksumMismatch(
+                    f"{self._fields['remote_path']} changed while it was read, or on the way"
+                )
+
+        finish(session.with_retries(attempt))
+
+    def download_to(self, target: Path) -> None:
+        target.parent.mkdir(parents=True, exist_ok=True)
+        draft = target.with_name(f".draft-{secrets.token_hex(8)}")
+        try:
+            with draft.open("xb") as file:
+                self.download(file)
+            draft.replace(target)
+        finally:
+            draft.unlink(missing_ok=True)
+
+    def _blocks(self, source: BinaryIO, size: int) -> Iterator[bytes]:
+        source.seek(0)
+        while (left := size - source.tell()) > 0:
+            self._go_on()
+            if not (block := source.read(min(left, _BLOCK_BYTES))):
+                raise ChecksumMismatch("the file got shorter while it was sent")
+            yield block
+
+    def _go_on(self) -> None:
+        if self.abandoned.is_set():
+            raise CancelledError

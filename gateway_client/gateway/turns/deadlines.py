@@ -1,0 +1,46 @@
+"""Moves an environment's deadline and its hold together."""
+
+import contextlib
+from dataclasses import dataclass
+
+from gateway_client.billing import Billing, BudgetSnapshot
+from gateway_client.billing.service import SHORTEST_TURN_SECONDS
+from gateway_client.client.compute import ComputeClient
+from gateway_client.client.handles import EnvironmentRef
+from gateway_client.contract.errors import ComputeQuotaExceeded
+from gateway_client.gateway.turns.leases import Leases
+
+
+@dataclass(frozen=True)
+class Deadlines:
+    compute: ComputeClient
+    billing: Billing
+    leases: Leases
+
+    async def move(
+        self, environment: EnvironmentRef, budget: BudgetSnapshot, used: int, seconds: int
+    ) -> BudgetSnapshot:
+        """To `seconds` after the first `used`, or as near as is allowed.
+
+        The hold grows before the deadline does and shrinks after it, so it always covers the bill.
+        """
+        wanted = used + seconds
+        if wanted > budget.effective_max_runtime_seconds:
+            budget = await self.billing.extend_hold(
+                environment.user_id, budget, max(seconds, SHORTEST_TURN_SECONDS), used_seconds=used
+            )
+        wanted = min(wanted, budget.effective_max_runtime_seconds)
+        budget = budget.model_copy(update={"effective_max_runtime_seconds": wanted})
+        granted = await self.compute.extend_environment(
+            environment, wanted, budget_snapshot=budget.model_dump(mode="json")
+        )
+        budget.effective_max_runtime_seconds = granted.max_runtime_seconds
+        await self.leases.shrink(budget.hold_id, granted.max_runtime_seconds)
+        return budget
+
+    async def move_if_allowed(
+        self, environment: EnvironmentRef, budget: BudgetSnapshot, used: int, seconds: int
+    ) -> BudgetSnapshot:
+        with contextlib.suppress(ComputeQuotaExceeded):
+            return await self.move(environment, budget, used, seconds)
+        return budget

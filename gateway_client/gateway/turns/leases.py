@@ -1,0 +1,157 @@
+"""Which turns are alive, and what to do about those that are not.
+
+A turn's hold id is also its create's idempotency key. So the service can always say whether a hold
+has an environment, even if the turn never heard its answer.
+"""
+
+import logging
+from collections import Counter
+from collections.abc import Collection
+from datetime import timedelta
+
+import sqlalchemy as sa
+
+from gateway_client.billing import holds
+from gateway_client.billing.arithmetic import billed_minutes
+from gateway_client.client.compute import ComputeClient
+from gateway_client.client.handles import EnvironmentRef
+from gateway_client.client.threads import in_own_thread
+from gateway_client.contract.admin import routes
+from gateway_client.contract.admin.environments import EnvironmentDetail
+from gateway_client.contract.environments import State
+from gateway_client.contract.errors import (
+    ComputeQuotaExceeded,
+    DatabaseUnavailable,
+    ExecServiceError,
+)
+from gateway_client.database.columns import utc_now
+from gateway_client.database.engine import Database
+from gateway_client.gateway.counters import Counters
+from gateway_client.gateway.turns import seats
+
+log = logging.getLogger(__name__)
+
+
+class Leases:
+    def __init__(
+        self, database: Database, compute: ComputeClient, counters: Counters, length: timedelta
+    ) -> None:
+        self._database = database
+        self._compute = compute
+        self._counters = counters
+        self.length = length
+        self._turns: Counter[str] = Counter()
+        self._doubtful_until = utc_now()
+
+    @property
+    def live(self) -> set[str]:
+        """The holds of this process's turns."""
+        return set(self._turns)
+
+    def begin(self, hold_id: str) -> None:
+        self._turns[hold_id] += 1
+
+    def end(self, hold_id: str) -> None:
+        """The next turn on a kept environment may have begun already."""
+        self._turns -= Counter([hold_id])
+
+    async def renew(self) -> None:
+        """Outside the shared pool of threads, which slow uploads can fill."""
+        try:
+            await in_own_thread(
+                lambda: self._database.run(holds.renew, list(self.live), utc_now() + self.length)
+            )
+        except DatabaseUnavailable:
+            # The other processes could not renew either, and get a lease's time to do so.
+            self._doubtful_until = utc_now() + self.length
+            raise
+
+    async def allow_partial(self, hold_id: str) -> None:
+        """For whoever ends the turn, should its own process die."""
+        await self._database.transact(holds.amend, hold_id, allow_partial=True)
+
+    async def shrink(self, hold_id: str, runtime_seconds: float) -> None:
+        """The service will bill no more than this, so the rest of the hold is free again."""
+        await self._database.transact(holds.amend, hold_id, minutes=billed_minutes(runtime_seconds))
+
+    def confirm(self, hold_id: str) -> None:
+        """Before a create, so that a process that was frozen spends nothing unheld. It blocks."""
+        if not self._database.run(holds.renew, [hold_id], utc_now() + self.length):
+            raise ComputeQuotaExceeded("this turn's hold has lapsed; begin another turn")
+
+    async def release(self, hold_id: str) -> None:
+        await self._database.transact(holds.release, hold_id)
+
+    async def environment_of(self, user_id: str, hold_id: str) -> EnvironmentDetail | None:
+        """A start that failed has given its key back, and is not billed."""
+        page = await self._compute.admin(
+            routes.ENVIRONMENTS, user_id=user_id, idempotency_key=hold_id
+        )
+        return page.environments[0] if page.environments else None
+
+    async def reconcile(self, hold_prefix: str, live_threads: Collection[str] | None) -> list[str]:
+        """Return the environments that were ended."""
+        # A hold is older than its environment, so in this order no new turn looks abandoned.
+        running = await self.environments(hold_prefix, State.RUNNING)
+        now, held = utc_now(), await self._database.rows(seats.holds_with_seats())
+        if now < self._doubtful_until:
+            return []
+        wanted = (row for row in held if max(row["lease_until"], row["kept_until"] or now) > now)
+        alive = self.live | {row["hold_id"] for row in wanted}
+        partial = {row["hold_id"] for row in held if row["allow_partial"]}
+        ended = []
+        for each in running:
+            is_wanted = live_threads is None or each.thread_id in live_threads
+            key = each.idempotency_key
+            if (key not in alive or not is_wanted) and await self._end(each, key in partial):
+                ended.append(each.environment_id)
+        for row in held:
+            if row["hold_id"] not in alive and not await self._is_owed(row):
+                is_released = await self._database.transact(holds.release, row["hold_id"], now)
+                self._counters.holds_released += is_released
+        return ended
+
+    async def environments(
+        self, hold_prefix: str, state: State, user_id: str | None = None
+    ) -> list[EnvironmentDetail]:
+        found: list[EnvironmentDetail] = []
+        before_id = None
+        while True:
+            page = await self._compute.list_all_environments(
+                state=state, user_id=user_id, limit=1000, before_id=before_id
+            )
+            found += page.environments
+            if (before_id := page.next_before_id) is None:
+                return [e for e in found if (e.idempotency_key or "").startswith(hold_prefix)]
+
+    async def _end(self, environment: EnvironmentDetail, allow_partial: bool) -> bool:
+        log.warning("ending %s, whose turn is gone", environment.environment_id)
+        try:
+            await self._compute.destroy_environment(
+                reference_to(environment), allow_partial=allow_partial
+            )
+        except ExecServiceError as error:
+            log.error("%s did not end: %s", environment.environment_id, error)
+            return False
+        self._counters.environments_reconciled += 1
+        return True
+
+    async def _is_owed(self, hold: sa.RowMapping) -> bool:
+        """An operator may also have marked the record as settled, to waive it."""
+        environment = await self.environment_of(hold["user_uid"], hold["hold_id"])
+        if environment is None:
+            return False
+        if environment.state == State.STOPPING_FAILED:
+            await self.shrink(hold["hold_id"], environment.runtime_seconds)
+            if hold["allow_partial"] and environment.next_retry_at is None:
+                await self._end(environment, allow_partial=True)
+        page = await self._compute.admin(
+            routes.PENDING_USAGE, environment_id=environment.environment_id
+        )
+        return not any(record.settled for record in page.records)
+
+
+def reference_to(environment: EnvironmentDetail) -> EnvironmentRef:
+    assert environment.user_id
+    assert environment.thread_id
+    return EnvironmentRef(environment.environment_id, environment.user_id, environment.thread_id)

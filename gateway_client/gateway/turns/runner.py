@@ -1,0 +1,218 @@
+"""One turn of one user: a hold, a manifest, an environment if it needs one, files and a charge."""
+
+import contextlib
+import logging
+from collections.abc import AsyncIterator
+from dataclasses import dataclass
+from functools import partial
+from typing import Any
+
+import anyio
+from anyio.abc import TaskGroup
+
+from gateway_client.billing import BudgetSnapshot
+from gateway_client.client.blocking import SyncComputeClient
+from gateway_client.client.handles import EnvironmentRef, Run, WorkdirRef
+from gateway_client.client.lazy import LazyEnvironment
+from gateway_client.client.threads import in_own_thread
+from gateway_client.contract import errors, paths
+from gateway_client.contract.environments import InputObject
+from gateway_client.database.columns import utc_now
+from gateway_client.database.engine import Database
+from gateway_client.gateway.closing import Closer
+from gateway_client.gateway.turns import options as turn_options
+from gateway_client.gateway.turns import seats
+from gateway_client.gateway.turns.deadlines import Deadlines
+from gateway_client.gateway.turns.files import TurnFiles
+from gateway_client.gateway.turns.keeping import Keeping, Resumed
+from gateway_client.gateway.turns.leases import Leases, reference_to
+from gateway_client.gateway.turns.options import TurnOptions
+from gateway_client.gateway.turns.turn import Turn, TurnResult
+from gateway_client.storage.places import Scope, key_segment, thread_key
+
+log = logging.getLogger(__name__)
+
+
+@dataclass
+class _Plan:
+    scope: Scope
+    workdir: WorkdirRef | None
+    options: TurnOptions
+    resumed: Resumed | None = None
+
+    @property
+    def sits(self) -> bool:
+        """Whether it has the thread's seat, and so the thread's runtime scope, to itself."""
+        return bool(self.workdir or self.resumed or self.options.get("keep_seconds"))
+
+
+class Turns:
+    def __init__(
+        self, database: Database, closer: Closer, leases: Leases, blocking: SyncComputeClient
+    ) -> None:
+        self._database = database
+        self.closer = closer
+        self.leases = leases
+        self.blocking = blocking
+        self._deadlines = Deadlines(closer.compute, closer.billing, leases)
+        self._keeping = Keeping(database, closer, leases, self._deadlines)
+
+    @contextlib.asynccontextmanager
+    async def run(
+        self, scope: Scope, workdir: WorkdirRef | None, tasks: TaskGroup, options: TurnOptions
+    ) -> AsyncIterator[Turn]:
+        plan = _Plan(scope, workdir, options)
+        budget = await self._budget(plan)
+        self.leases.begin(budget.hold_id)
+        turn = self._turn(plan, budget, plan.resumed.kept.inputs) if plan.resumed else None
+        is_over = anyio.Event()
+
+        async def end() -> None:
+            try:
+                with anyio.CancelScope(shield=True):
+                    await self._end(plan, budget, turn)
+            finally:
+                self.leases.end(budget.hold_id)
+                is_over.set()
+
+        try:
+            if options.get("allow_partial"):
+                await self.leases.allow_partial(budget.hold_id)
+            if turn:
+                await turn.environment()
+            else:
+                turn = self._turn(plan, budget, await self._inputs(plan, budget))
+            yield turn
+        finally:
+            # In a task of the lifespan's, since asyncio's own cancellation goes through a shield.
+            tasks.start_soon(end)
+            with anyio.CancelScope(shield=True):
+                await is_over.wait()
+
+    async def finish(self, environment: EnvironmentRef, result: TurnResult, **order: Any) -> None:
+        result.environment_id = environment.environment_id
+        result.ended = ended = await self.closer.compute.destroy_environment(environment, **order)
+        if ended.artifacts_lost or ended.artifacts_partial:
+            result.problems.append("Some results were lost, or were left behind.")
+        await self.closer.close_environment(ended.environment_id, result)
+
+    async def _budget(self, plan: _Plan) -> BudgetSnapshot:
+        scope, options = plan.scope, plan.options
+        assert scope.thread_id
+        try:
+            plan.resumed = await self._keeping.resume(scope, options)
+        except (errors.ScopeBusy, errors.ScopeCleanupPending):
+            # Otherwise it runs beside that one, in an environment of its own.
+            if plan.sits:
+                raise
+        if plan.resumed:
+            return plan.resumed.kept.budget
+        budget = await self.closer.billing.place_hold(
+            *(scope.owner, scope.thread_id),
+            lease=self.leases.length,
+            resource_class=options.get("resource_class", "small"),
+            max_runtime_seconds=options.get("max_runtime_seconds"),
+        )
+        budget.project_id = scope.project_id
+        return budget
+
+    async def _inputs(self, plan: _Plan, budget: BudgetSnapshot) -> list[InputObject]:
+        scope, storage = plan.scope, self.closer.storage
+        assert scope.thread_id
+        workdir_id = plan.workdir.workdir_id if plan.workdir else None
+        await self._database.transact(seats.enter, scope, budget.hold_id, workdir_id, plan.sits)
+        if workdir_id:
+            return []
+        await storage.recoveries.retry_now(scope)
+        roots = plan.options.get("paths", paths.OUTPUT_ROOTS)
+        return await storage.build_input_manifest(scope.owner, scope.thread_id, roots)
+
+    def _turn(self, plan: _Plan, budget: BudgetSnapshot, inputs: list[InputObject]) -> Turn:
+        scope, hold_id, compute = plan.scope, budget.hold_id, self.closer.compute
+        assert scope.thread_id
+        own_scope = thread_key(self._database.installation_id, scope, "thread")
+        prefix = f"jobs/{key_segment(scope.thread_id)}/{hold_id}/artifacts/"
+        sandbox = LazyEnvironment(
+            *(self.blocking, scope.owner, scope.thread_id),
+            input_objects=inputs,
+            idempotency_key=hold_id,
+            before_create=partial(self.leases.confirm, hold_id),
+            is_exclusive=plan.sits,
+            runtime_scope_id=own_scope if plan.sits else hold_id,
+            workdir_id=plan.workdir.workdir_id if plan.workdir else None,
+            artifact_prefix=None if plan.workdir else prefix,
+            max_runtime_seconds=budget.effective_max_runtime_seconds,
+            budget_snapshot=budget.model_dump(mode="json"),
+            **turn_options.for_create(plan.options),
+        )
+        files = TurnFiles(compute, self.closer.storage, scope.project_id, hold_id, inputs)
+        turn = Turn(sandbox, compute, budget, plan.workdir, files, self._deadlines)
+        if plan.resumed:
+            environment_id = plan.resumed.kept.environment_id
+            sandbox.made = EnvironmentRef(environment_id, scope.owner, scope.thread_id)
+            turn.earlier_seconds = plan.resumed.used_seconds
+        return turn
+
+    async def _end(self, plan: _Plan, budget: BudgetSnapshot, turn: Turn | None) -> None:
+        """What fails here is left to reconciliation and the poll loop, and hides no other error."""
+        result, kept = turn.result if turn else TurnResult(), None
+        try:
+            try:
+                if turn and (environment := await self._environment_of(plan.scope, turn)):
+                    kept = await self._keep_or_finish(plan, turn, environment)
+                else:
+                    await self.leases.release(budget.hold_id)
+            finally:
+                if plan.sits:
+                    await self._database.transact(seats.leave, budget.hold_id, kept, utc_now())
+            result.kept_until = kept.until if kept else None
+        except errors.ExecServiceError as error:
+            log.error("the turn %s is not finished: %s", budget.hold_id, error)
+            result.problems.append(f"{error.code}: {error}")
+        except Exception:
+            log.exception("the turn %s is not finished", budget.hold_id)
+            result.problems.append("InternalError: the turn is not finished yet")
+        if plan.resumed:
+            since = plan.resumed.kept.since
+            result.files = [each for each in result.files if each.created_at >= since]
+
+    async def _keep_or_finish(
+        self, plan: _Plan, turn: Turn, environment: EnvironmentRef
+    ) -> seats.Kept | None:
+        result, options = turn.result, plan.options
+        result.environment_id = environment.environment_id
+        if options.get("keep_seconds") and isinstance(environment, Run):
+            try:
+                return await self._keeping.keep(turn, environment, options)
+            except errors.ExecServiceError as error:
+                log.warning("%s cannot be kept: %s", environment.environment_id, error)
+        try:
+            await self.finish(
+                environment, result, allow_partial=options.get("allow_partial", False)
+            )
+        except (errors.ArtifactLimitExceeded, errors.ArtifactUploadFailed):
+            status = await self.closer.compute.get_environment_status(environment)
+            await self.leases.shrink(turn.budget.hold_id, status.runtime_seconds)
+            raise
+        result.problems += _unkept_inputs(turn)
+        return None
+
+    async def _environment_of(self, scope: Scope, turn: Turn) -> EnvironmentRef | None:
+        sandbox = turn.sandbox
+        made = await in_own_thread(sandbox.close)
+        self.closer.counters.compute_unavailable += sandbox.outages
+        if made or not sandbox.was_asked_for:
+            return made
+        found = await self.leases.environment_of(scope.owner, sandbox.key)
+        return reference_to(found) if found else None
+
+
+def _unkept_inputs(turn: Turn) -> list[str]:
+    skipped = turn.result.ended.skipped_artifacts if turn.result.ended else []
+    given = [each.mount_path for each in turn.inputs if not each.read_only]
+    holding = {place for path in given for place in (*paths.ancestors(path), path)}
+    return [
+        f"No change to {each.logical_path} is kept: {each.reason}"
+        for each in skipped
+        if each.logical_path in holding
+    ]

@@ -1,0 +1,1 @@
+"""The operations that run user code. `execution` admits a command, and `runner` starts it."""

@@ -1,0 +1,190 @@
+"""Commands that outlive the call that started them."""
+
+from __future__ import annotations
+
+import os
+import time
+from functools import partial
+
+from gateway_client.contract import errors
+from runtime.agent.commands.output_log import OutputLog
+from runtime.agent.commands.runner import Command, Commands
+from runtime.agent.loop import Loop, Signal
+from runtime.agent.pipes import Input, Output
+from runtime.agent.records import Reply
+
+MAX_RUNNING = 16
+MAX_FINISHED = 100
+MAX_SHOWN_CHARACTERS = 1000
+_MAX_FINISHED_BYTES = 16 * 2**20
+_MAX_UNREAD_INPUT_BYTES = 2**20
+
+
+class BackgroundCommand:
+    def __init__(
+        self, loop: Loop, command: Command, max_output: int, reader_patience: float
+    ) -> None:
+        self._loop = loop
+        self.command = command
+        self.command_id = f"cmd_{os.urandom(8).hex()}"
+        self.log = OutputLog(max_output)
+        self.changed = Signal(loop)
+        self.is_running = True
+        self.is_read = False
+        self.refusal: errors.ExecServiceError | None = None
+        self._started = self._ended = time.monotonic()
+        self._reader_patience = reader_patience
+        # Output from here on is kept for a reader. None while no reader is waited for.
+        self._kept_from: int | None = 0 if reader_patience else None
+        self._stall: object = None
+        self._outputs = {
+            stream: Output(loop, partial(self._add, stream)) for stream in ("stdout", "stderr")
+        }
+        self._stdin_end, write_end = os.pipe()
+        self.stdin = Input(loop, write_end)
+
+    async def run(self, commands: Commands, timeout: float | None) -> None:
+        streams = (self._stdin_end, *(each.write_end for each in self._outputs.values()))
+        try:
+            await commands.run(self.command, streams, timeout)
+        except errors.ExecServiceError as refusal:
+            self.refusal = refusal
+        self.is_running, self._ended = False, time.monotonic()
+        self._loop.cancel(self._stall)
+        os.close(self._stdin_end)
+        self.stdin.abandon()
+        for stream, output in self._outputs.items():
+            output.finish()
+            self.log.add(stream, b"", is_last=True)
+        self.changed.send()
+
+    def status(self) -> dict[str, object]:
+        return {
+            "command_id": self.command_id,
+            "command": self.command.job.arguments[-1][:MAX_SHOWN_CHARACTERS],
+            "seconds": (time.monotonic() if self.is_running else self._ended) - self._started,
+            "output_end": self.log.end,
+            "outcome": None if self.is_running else self.command.outcome(),
+        }
+
+    async def read(self, offset: int, wait: float) -> Reply:
+        if offset > self.log.end:
+            raise errors.InvalidRequest(f"offset: is past the output's end, {self.log.end}")
+        if self._reader_patience:
+            self._loop.cancel(self._stall)
+            self._kept_from, self._stall = offset, None
+            self._regulate()
+        await self.changed.until(lambda: self.log.end > offset or not self.is_running, wait)
+        start, pieces, data = self.log.page(offset)
+        self.is_read |= not self.is_running and start + len(data) == self.log.end
+        return {"status": self.status(), "start": start, "pieces": pieces}, data
+
+    def _add(self, stream: str, chunk: bytes) -> None:
+        self.log.add(stream, chunk)
+        self._regulate()
+        self.changed.send()
+
+    def _regulate(self) -> None:
+        fits = self.log.trim(self.log.end if self._kept_from is None else self._kept_from)
+        if self.is_running:
+            for output in self._outputs.values():
+                output.set_flowing(fits)
+            if not fits and not self._stall:
+                self._stall = self._loop.call_later(self._reader_patience, self._give_up_reader)
+
+    def _give_up_reader(self) -> None:
+        self._kept_from = self._stall = None
+        self._regulate()
+
+
+class Background:
+    def __init__(self, loop: Loop, commands: Commands) -> None:
+        self._loop = loop
+        self._commands = commands
+        self._by_id: dict[str, BackgroundCommand] = {}
+        self._one_ended = Signal(loop)
+
+    @property
+    def running_count(self) -> int:
+        return sum(each.is_running for each in self._by_id.values())
+
+    async def start(
+        self,
+        command: Command,
+        stdin: bytes,
+        keep_stdin_open: bool,
+        timeout: float | None,
+        max_output: int,
+        reader_patience: float,
+    ) -> BackgroundCommand:
+        """Return once its shell is there, so that a command that cannot start is an error."""
+        if self.running_count >= MAX_RUNNING:
+            raise errors.ProcessLimitReached(
+                f"{MAX_RUNNING} background commands are running, which is the limit;"
+                " wait for one to end, or cancel it"
+            )
+        new = BackgroundCommand(self._loop, command, max_output, reader_patience)
+        self._by_id[new.command_id] = new
+        new.stdin.send(stdin, then_close=not keep_stdin_open)
+        command.job.on_start = new.changed.send
+        self._loop.start(self._run(new, timeout))
+        await new.changed.until(lambda: command.job.pid or not new.is_running)
+        if new.refusal:
+            self._by_id.pop(new.command_id, None)
+            raise new.refusal
+        return new
+
+    async def list_commands(self, _: bytes) -> Reply:
+        return {"commands": [each.status() for each in self._by_id.values()]}, b""
+
+    async def read(self, _: bytes, command_id: str, offset: int, wait: float) -> Reply:
+        return await self._find(command_id).read(offset, wait)
+
+    async def send_input(self, data: bytes, command_id: str, close: bool) -> Reply:
+        found = self._find(command_id)
+        stdin = found.stdin
+        if data and not stdin.is_open:
+            cause = "was closed, or it was started without keep_stdin_open"
+            raise errors.StdinUnavailable(
+                f"the command's stdin {cause}" if found.is_running else "the command has ended"
+            )
+        if data and len(stdin.backlog) > _MAX_UNREAD_INPUT_BYTES:
+            raise errors.StdinUnavailable(
+                f"the command has yet to read {len(stdin.backlog)} bytes that were sent earlier"
+            )
+        stdin.send(data, then_close=close)
+        return found.status(), b""
+
+    async def wait(self, _: bytes, command_id: str, wait: float) -> Reply:
+        found = self._find(command_id)
+        await self._one_ended.until(lambda: not found.is_running, wait)
+        return found.status(), b""
+
+    async def cancel(self, _: bytes, command_id: str) -> Reply:
+        found = self._find(command_id)
+        await self._commands.end(found.command, "cancelled")
+        await self._one_ended.until(lambda: not found.is_running)
+        return found.status(), b""
+
+    async def await_quiet(self, _: bytes, wait: float) -> Reply:
+        await self._one_ended.until(lambda: not self.running_count, wait)
+        return {"background_count": self.running_count}, b""
+
+    async def _run(self, new: BackgroundCommand, timeout: float | None) -> None:
+        await new.run(self._commands, timeout)
+        # Those that were read to their end are forgotten first, and otherwise the oldest.
+        others = (each for each in self._by_id.values() if not each.is_running and each is not new)
+        finished = sorted(others, key=lambda each: not each.is_read)
+        size = sum(each.log.end - each.log.start for each in finished)
+        while len(finished) >= MAX_FINISHED or size > _MAX_FINISHED_BYTES:
+            oldest = self._by_id.pop(finished.pop(0).command_id)
+            size -= oldest.log.end - oldest.log.start
+        self._one_ended.send()
+
+    def _find(self, command_id: str) -> BackgroundCommand:
+        if command_id not in self._by_id:
+            raise errors.CommandNotFound(
+                "command_id: there is no such command. A finished one is forgotten when many have"
+                " followed it, and all are when the sandbox is restarted"
+            )
+        return self._by_id[command_id]

@@ -1,0 +1,217 @@
+"""Runs user code: plain and background commands, and the processes behind sessions."""
+
+from __future__ import annotations
+
+import contextlib
+import errno
+import os
+import resource
+from collections.abc import Collection
+
+from gateway_client.contract.errors import InternalError, ProcessLimitReached
+from runtime.agent import linux, processes
+from runtime.agent.commands.keeper import SHELL, BadWorkingDirectory, Job, Keeper, KeeperWasDead
+from runtime.agent.files import confine
+from runtime.agent.loop import Event, Loop
+from runtime.agent.processes import Processes
+
+_START_ATTEMPTS = 4
+# A keeper, a shell and a short pipeline.
+_PROCESSES_FOR_A_COMMAND = 5
+# Commands that run side by side each need a keeper. Those count as processes, so few stay, briefly.
+_MAX_SPARES, _SPARE_SECONDS = 4, 1
+_FIRST_RECHECK_SECONDS = 0.05
+
+
+def shell_job(command: str, cwd: str, variables: dict[str, str]) -> Job:
+    return Job(SHELL, [os.path.basename(SHELL), "-c", "--", command], cwd, variables)
+
+
+class Command:
+    def __init__(self, job: Job, may_write: bool, run_id: str | None = None) -> None:
+        self.job = job
+        self.run_id = run_id
+        job.keeps_leftovers = run_id is not None
+        self.may_write = may_write
+        self.keeper: Keeper | None = None
+        # Why the agent ended it: "timeout", "cancelled", "stopped" or "disk_full".
+        self.ending: str | None = None
+        self.killed = Event()
+        self.exit_code = 137
+        self.memory_ran_out = False
+        self.cleared_background = False
+
+    def outcome(self) -> dict[str, object]:
+        names = ("exit_code", "ending", "memory_ran_out", "cleared_background")
+        return {name: getattr(self, name) for name in names}
+
+
+class Commands:
+    def __init__(self, loop: Loop, children: Processes, unseen_processes: int) -> None:
+        self._loop = loop
+        self._unseen_processes = unseen_processes
+        self._children = children
+        self._running: set[Command] = set()
+        self._spares: list[Keeper] = []
+        self._trimming: object = None
+        self._may_have_leftovers = False
+        # The keepers that stay above what a child run's commands have left running.
+        self._lingering: dict[Keeper, str] = {}
+        self.process_limit: int | None = None
+        self.oom_kills = linux.OomCounter()
+        self.rlimits: dict[int, int] = {}
+
+    @property
+    def any_process_alive(self) -> bool:
+        return not {each.pid for each in self._spares}.issuperset(processes.pids())
+
+    def prepare(self) -> None:
+        """Start the next command's keeper ahead of it."""
+        if not self._spares:
+            with contextlib.suppress(OSError):
+                self._spares.append(Keeper(self._loop, self._children, self.rlimits))
+
+    async def run(self, command: Command, streams: tuple[int, ...], timeout: float | None) -> None:
+        oom_kills, timer = self.oom_kills.read(), None
+        if timeout is not None:
+            timer = self._loop.call_later(
+                timeout, lambda: self._loop.start(self.end(command, "timeout"))
+            )
+        self._running.add(command)
+        try:
+            await self._see_through(command, streams)
+            if command.ending:
+                await command.killed
+        finally:
+            self._running.remove(command)
+            self._loop.cancel(timer)
+        command.memory_ran_out = self.oom_kills.read() > oom_kills
+
+    async def end(self, command: Command, ending: str, spared: Collection[int] = ()) -> None:
+        """Kill all that it has started, but for the processes in `spared` and their descendants."""
+        if command in self._running and not command.ending:
+            command.ending = ending
+            if command.keeper:
+                await command.keeper.kill_tree(spared)
+            self._may_have_leftovers |= bool(spared)
+            command.killed.set()
+
+    async def cancel_runs(self, run_ids: Collection[str]) -> None:
+        for command in [each for each in self._running if each.run_id in run_ids]:
+            await self.end(command, "cancelled")
+        for keeper, run_id in list(self._lingering.items()):
+            if run_id in run_ids and keeper.is_alive:
+                await keeper.kill_tree(())
+
+    async def kill_all(self, ending: str) -> None:
+        victims = [command for command in self._running if not command.ending]
+        for command in victims:
+            command.ending = ending
+        self._spares.clear()
+        await self._children.kill_all()
+        for command in victims:
+            command.killed.set()
+
+    async def _see_through(self, command: Command, streams: tuple[int, ...]) -> None:
+        if not self._reserve_processes():
+            command.cleared_background = await self._clear_background()
+        elif self._may_have_leftovers:
+            self._loop.start(self._keep_reserve(command))
+        for _ in range(_START_ATTEMPTS):
+            if command.ending:
+                return
+            try:
+                command.keeper = self._take_keeper(command.may_write)
+                command.exit_code = await command.keeper.run(command.job, *streams)
+                return
+            except KeeperWasDead:
+                continue
+            except BadWorkingDirectory as error:
+                raise confine.explain(error, f"cwd {command.job.cwd}") from None
+            except OSError as error:
+                if error.errno != errno.EAGAIN:
+                    raise InternalError(f"the shell could not start: {error.strerror}") from None
+            finally:
+                self._release_keeper(command)
+            command.cleared_background |= await self._clear_background()
+        raise ProcessLimitReached(
+            "running commands and sessions use all of this environment's processes;"
+            " wait for one to end, or cancel it"
+        )
+
+    def _reserve_processes(self, *, count_owned: bool = True) -> bool:
+        """Keep leftover processes from the last few places. False if they have them already.
+
+        Otherwise a shell might start, only to fail at its first fork.
+        """
+        limit = self.process_limit
+        self._may_have_leftovers = self._may_have_leftovers and self.any_process_alive
+        if limit is None or not self._may_have_leftovers:
+            return True
+        share = limit - _PROCESSES_FOR_A_COMMAND
+        # A process may fork before its limit is lowered, so look again until none is new.
+        for _ in range(_START_ATTEMPTS):
+            table = processes.snapshot()
+            ownerless = self._ownerless(table)
+            limited = ownerless if resource.RLIMIT_NPROC in self.rlimits else ()
+            if not sum(processes.lower_process_limit(pid, share) for pid in limited):
+                break
+        self._may_have_leftovers = bool(ownerless)
+        taken = sum(each.threads for each in table if count_owned or each.pid in ownerless)
+        return 1 + self._unseen_processes + taken <= share
+
+    async def _keep_reserve(self, command: Command) -> None:
+        """A child that was being forked had no entry in /proc yet, and kept the higher limit."""
+        pause = _FIRST_RECHECK_SECONDS
+        while pause < 1:
+            await self._loop.sleep(pause)
+            if command not in self._running:
+                return
+            if not self._reserve_processes(count_owned=False):
+                command.cleared_background = True
+                await self._clear_background()
+            pause *= 2
+
+    def _ownerless(self, table: list[processes.Process]) -> set[int]:
+        keepers = [*self._spares, *(command.keeper for command in self._running)]
+        owned = processes.descended_from((each.pid for each in keepers if each), table)
+        return {process.pid for process in table} - owned
+
+    def _take_keeper(self, may_write: bool) -> Keeper:
+        if not may_write:
+            return Keeper(self._loop, self._children, {**self.rlimits, resource.RLIMIT_FSIZE: 0})
+        while self._spares:
+            if (spare := self._spares.pop()).is_reusable:
+                return spare
+        return Keeper(self._loop, self._children, self.rlimits)
+
+    def _release_keeper(self, command: Command) -> None:
+        keeper, command.keeper = command.keeper, None
+        if keeper is None or command.ending:
+            return
+        if keeper.is_reusable and command.may_write and len(self._spares) < _MAX_SPARES:
+            self._spares.append(keeper)
+            if len(self._spares) > 1 and not self._trimming:
+                self._trimming = self._loop.call_later(_SPARE_SECONDS, self._trim_spares)
+        elif command.run_id and not keeper.is_reusable:
+            self._may_have_leftovers = True
+            self._lingering = {k: run for k, run in self._lingering.items() if k.is_alive}
+            self._lingering[keeper] = command.run_id
+        else:
+            self._may_have_leftovers |= not keeper.is_reusable
+            keeper.dismiss()
+
+    def _trim_spares(self) -> None:
+        self._trimming = None
+        while len(self._spares) > 1:
+            self._spares.pop(0).dismiss()
+
+    async def _clear_background(self) -> bool:
+        """Free the process table of all that no running command owns. Say if there was any."""
+        found = bool(self._ownerless(processes.snapshot()))
+        if any(command.keeper for command in self._running):
+            await self._children.kill(self._ownerless)
+        else:
+            self._spares.clear()
+            await self._children.kill_all()
+        return found

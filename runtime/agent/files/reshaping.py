@@ -1,0 +1,124 @@
+"""Deleting and moving files and folders. A link is itself deleted or moved, never followed."""
+
+from __future__ import annotations
+
+import contextlib
+import errno
+import itertools
+import os
+import stat
+from collections.abc import Iterator
+
+from gateway_client.contract import paths
+from gateway_client.contract.errors import FileExists, InvalidPath, WrongFileType
+from runtime.agent.disk import Disk
+from runtime.agent.files import confine, walk
+from runtime.agent.files.tools import draft_beside_root
+from runtime.agent.loop import Loop
+from runtime.agent.records import Reply
+
+_BLOCK_BYTES = 2**20
+
+
+class Reshaping:
+    def __init__(self, loop: Loop, disk: Disk) -> None:
+        self._loop = loop
+        self._disk = disk
+
+    async def delete(self, _: bytes, path: str, recursive: bool) -> Reply:
+        with confine.explained(path):
+            real = confine.resolve_entry(path)
+            if not recursive:
+                require_no_content(real, path)
+            return {"deleted_count": await self._remove(real)}, b""
+
+    async def move(self, _: bytes, source: str, destination: str, overwrite: bool) -> Reply:
+        with confine.explained(source):
+            old = confine.resolve_entry(source)
+            status = os.lstat(old)
+        with confine.explained(destination):
+            new = confine.resolve_entry(destination)
+            if paths.is_within(new, [old]):
+                raise InvalidPath(f"{destination} is {source} itself, or lies inside it")
+            if os.path.lexists(new):
+                if not overwrite:
+                    raise FileExists(f"{destination} exists; pass overwrite to replace it")
+                if stat.S_ISDIR(status.st_mode) or stat.S_ISDIR(os.lstat(new).st_mode):
+                    raise FileExists(f"{destination} exists, and only a file can replace a file")
+            try:
+                _rename(old, new)
+            except OSError as error:
+                if error.errno != errno.EXDEV:
+                    raise
+                await self._move_between_mounts(old, new)
+        return {}, b""
+
+    async def _move_between_mounts(self, old: str, new: str) -> None:
+        """The source goes only once the whole copy is in its place."""
+        draft = draft_beside_root(new, os.urandom(8).hex())
+        try:
+            for entry in walk.walk(old, draft):
+                await self._copy(entry)
+            _rename(draft, new)
+        finally:
+            with contextlib.suppress(OSError):
+                await self._remove(draft)
+        await self._remove(old)
+
+    async def _copy(self, entry: walk.Entry) -> None:
+        if entry.status is None:
+            raise PermissionError(errno.EACCES, "unreadable")
+        if len(entry.path) > paths.MAX_PATH_BYTES:
+            raise InvalidPath("source: holds a path that is too long to be copied")
+        status = entry.status
+        await self._disk.require(status.st_size, entry.path, "the copy")
+        with confine.parent_of(entry.path) as (directory, name):
+            if stat.S_ISDIR(status.st_mode):
+                os.mkdir(name, stat.S_IMODE(status.st_mode) | 0o700, dir_fd=directory)
+            elif stat.S_ISLNK(status.st_mode):
+                os.symlink(os.readlink(entry.name, dir_fd=entry.directory), name, dir_fd=directory)
+            else:
+                with open(confine.open_regular(entry.directory, entry.name), "rb") as source:
+                    flags = os.O_WRONLY | os.O_CREAT | os.O_EXCL
+                    with open(os.open(name, flags, dir_fd=directory), "wb", 0) as copy:
+                        while block := source.read(_BLOCK_BYTES):
+                            while block:
+                                block = block[copy.write(block) :]
+                            await self._loop.breathe()
+                        os.fchmod(copy.fileno(), stat.S_IMODE(status.st_mode))
+                        os.utime(copy.fileno(), ns=(status.st_atime_ns, status.st_mtime_ns))
+        await self._loop.breathe()
+
+    async def _remove(self, real: str) -> int:
+        count = 0
+        for _ in removing(real):
+            count += 1
+            await self._loop.breathe()
+        return count
+
+
+def require_no_content(real: str, path: str, view: confine.View = confine.OWN) -> None:
+    if len(list(itertools.islice(walk.walk(real, real, view=view), 2))) > 1:
+        raise WrongFileType(f"{path} is a folder that is not empty; pass recursive")
+
+
+def removing(real: str, view: confine.View = confine.OWN) -> Iterator[None]:
+    """It yields once for each file, link and folder."""
+    for entry in walk.walk(real, real, on_leaving=_remove_folder, view=view):
+        if entry.status is None:
+            raise PermissionError(errno.EACCES, "unreadable")
+        if not entry.descend:
+            os.unlink(entry.name, dir_fd=entry.directory)
+        elif entry.status.st_mode & 0o700 != 0o700:
+            confine.chmod_folder(entry.directory, entry.name, 0o700)
+        yield
+
+
+def _remove_folder(directory: int, name: str) -> None:
+    os.rmdir(name, dir_fd=directory)
+
+
+def _rename(old: str, new: str) -> None:
+    with confine.parent_of(old) as (old_folder, old_name):
+        with confine.parent_of(new, create=True) as (new_folder, new_name):
+            os.rename(old_name, new_name, src_dir_fd=old_folder, dst_dir_fd=new_folder)

@@ -1,0 +1,129 @@
+"""A bash that stays. It reports its state after each command, so a new one can take its place."""
+
+from __future__ import annotations
+
+import os
+import re
+import shlex
+
+from gateway_client.contract import errors, paths
+from runtime.agent.commands.keeper import SHELL, Job
+from runtime.agent.commands.runner import Commands
+from runtime.agent.loop import Loop
+from runtime.agent.records import Reply
+from runtime.agent.sessions.resident import Resident
+from runtime.agent.sessions.session import Call, Session
+
+_MAX_STATE_BYTES = 2**20
+# A report has the status, the directory, the variables, and the functions with the aliases.
+_FIELDS = 4
+_LEAVING = b"exit"
+
+# The socket moves to a descriptor that scripts do not use. Braces keep `set -x` from showing us.
+_PRELUDE = r"""exec 217>&0
+shopt -s expand_aliases
+__exec_report() {
+  \builtin printf '%s\0' "$1" "${PWD-}" >&217; \builtin unset __exec_status
+  \builtin declare -p >&217; \builtin printf '\0' >&217
+  \builtin declare -f >&217; \builtin alias -p >&217; \builtin printf '\0' >&217
+}
+__exec_return() { \builtin return "$1"; }
+readonly -f __exec_report __exec_return
+trap '{ __exec_report exit; } 2>/dev/null' EXIT
+"""
+# After an unclosed quote in `eval`, bash 5.2 needs an empty line to parse a brace again.
+_REPORT = '\n{ __exec_report "${__exec_status-$?}"; } 2>/dev/null\n'
+# `set -e` lets `false && true` pass, but not an `eval` that ends with it. So this ends the `eval`,
+# unless the command might take it for more of itself.
+_KEEP_STATUS = "\n\n{ __exec_status=$?; } 2>/dev/null"
+_MAY_BE_UNFINISHED = re.compile(r"<<|(&&|\|)\s*$")
+
+_DECLARATION = re.compile(
+    r"""declare -\S+ (\w+)(?:\$'(?:[^'\\]|\\.)*'|"(?:[^"\\]|\\.)*"|'[^']*'|\\.|[^\n"'\\])*\n""",
+    re.DOTALL,
+)
+_BASHS_OWN = re.compile(
+    r"BASH(?!_ENV|_XTRACEFD)\w*|_|COMP_WORDBREAKS|DIRSTACK|EPOCH\w+|E?UID|FUNCNAME|GROUPS|HISTCMD"
+    r"|LINENO|PIPESTATUS|PPID|PWD|S?RANDOM|SECONDS|SHELLOPTS|SHLVL"
+)
+
+
+class ShellSession(Session):
+    def __init__(self, loop: Loop, commands: Commands) -> None:
+        super().__init__(loop, commands)
+        self._cwd = paths.WORKSPACE
+        # Variables, then functions and aliases, as bash prints them.
+        self._state: tuple[str, str] | None = None
+        self._preamble = ""
+        self._is_state_current = False
+
+    async def _begin(self, call: Call) -> None:
+        if not SHELL.endswith("bash"):
+            raise errors.InterpreterUnavailable("sessions need /bin/bash, which this image lacks")
+        self._preamble, environment = _PRELUDE, call.environment
+        if not os.access(f"{self._cwd}/.", os.X_OK):
+            self._cwd = paths.WORKSPACE
+        if self._state:
+            variables, functions = self._state
+            declared = {each[1]: each[0] for each in _DECLARATION.finditer(variables)}
+            environment = {
+                name: value
+                for name, value in environment.items()
+                if name in declared or not name.isidentifier()
+            }
+            own = "".join(line for name, line in declared.items() if not _BASHS_OWN.fullmatch(name))
+            # Functions may have been written with extglob on.
+            script = f"{own}shopt -s extglob\n{functions}shopt -u extglob"
+            self._preamble += f"eval {shlex.quote(script)} 2>/dev/null\n"
+        job = Job(SHELL, ["bash", "--norc", "-s"], self._cwd, {**environment, "PWD": self._cwd})
+        resident = self._spawn(job, call, _MAX_STATE_BYTES)
+        await resident.changed.until(lambda: job.pid or not resident.is_alive)
+        if resident.refusal:
+            raise resident.refusal
+
+    async def _converse(self, resident: Resident, call: Call) -> Reply:
+        resident.ask(os.fsencode(self._script(call)), call.stdout, call.stderr)
+
+        def status() -> bytes | None:
+            return bytes(resident.fields[0].kept) if len(resident.fields) >= _FIELDS else None
+
+        def is_over() -> bool:
+            return status() not in (None, _LEAVING) or not resident.is_alive
+
+        if not await resident.changed.until(is_over, call.seconds_left):
+            await self._end(resident, "timeout", call)
+        said = status()
+        self._is_state_current = said is not None
+        if self._is_state_current:
+            self._save_state(resident)
+        result: dict[str, object] = {"cwd": paths.escape_path(self._cwd)}
+        if said and said.isdigit() and len(said) <= 3:
+            result["exit_code"] = int(said) % 256
+            # For `$?` in the next command.
+            self._preamble = f"{{ __exec_return {int(said)} && :; }} 2>/dev/null\n"
+        return result, b""
+
+    def _kept(self) -> str:
+        if self._state is None:
+            return "nothing"
+        return "state" if self._is_state_current else "earlier_state"
+
+    def _script(self, call: Call) -> str:
+        steps = [f"\\builtin cd -- {shlex.quote(call.cwd)}"] if call.cwd else []
+        if call.variables:
+            assignments = shlex.join(f"{name}={value}" for name, value in call.variables.items())
+            steps.append(f"\\builtin export -- {assignments}")
+        source = call.source + ("" if _MAY_BE_UNFINISHED.search(call.source) else _KEEP_STATUS)
+        steps.append(f"\\builtin eval -- {shlex.quote(source)} </dev/null")
+        preamble, self._preamble = self._preamble, ""
+        return f"{preamble}{' && '.join(steps)}\n{_REPORT}"
+
+    def _save_state(self, resident: Resident) -> None:
+        fields = resident.fields[1:_FIELDS]
+        cwd, variables, functions = (os.fsdecode(bytes(each.kept)) for each in fields)
+        if any(each.truncated for each in fields):
+            self._cwd, self._state = paths.WORKSPACE, None
+            return
+        self._state = (variables, functions)
+        if cwd.startswith("/") and len(cwd) < paths.MAX_PATH_BYTES:
+            self._cwd = cwd

@@ -1,0 +1,4 @@
+"""The one task that owns an environment's sandbox and changes its state. Start at `lifecycle`.
+
+It may import `tools` and `transfer`. Only the registry imports it.
+"""

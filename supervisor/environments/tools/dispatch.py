@@ -1,0 +1,48 @@
+"""The tools that work on a running environment. Each is a method, of its name, in one family."""
+
+from typing import Any
+
+from gateway_client.contract.diagnostics import ResourceUsage
+from gateway_client.contract.fields import EnvironmentRequest
+from runtime import operations
+from runtime.sandbox import Sandbox
+from supervisor.environments.settings import LimitSettings
+from supervisor.environments.tools.background import BackgroundTools
+from supervisor.environments.tools.commands import CommandTools
+from supervisor.environments.tools.files import FileTools
+from supervisor.environments.tools.sessions import SessionTools
+from supervisor.environments.transfer.shipping import Shipping
+
+
+class SandboxTools:
+    def __init__(
+        self,
+        sandbox: Sandbox,
+        limits: LimitSettings,
+        command_count: int,
+        shipping: Shipping,
+        deadline: object,
+    ) -> None:
+        self.shipping = shipping
+        self.sandbox = sandbox
+        self.commands = CommandTools(sandbox, limits, command_count)
+        self.background = BackgroundTools(self.commands)
+        self._families = (
+            *(self.commands, FileTools(sandbox, limits), self.background),
+            *(SessionTools(self.commands), shipping, deadline),
+        )
+
+    async def call(self, name: str, request: EnvironmentRequest) -> Any:
+        family = next(each for each in self._families if hasattr(each, name))
+        return await getattr(family, name)(request)
+
+    async def measure(self) -> ResourceUsage:
+        measured, _ = await self.sandbox.ask(operations.MEASURE, {})
+        limits = self.sandbox.spec.resources
+        return ResourceUsage(
+            **dict(measured),
+            cpu_limit=limits.cpus,
+            memory_limit_bytes=limits.memory_bytes,
+            process_limit=limits.processes,
+            disk_limit_bytes=limits.disk_bytes,
+        )
