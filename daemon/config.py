@@ -6,7 +6,6 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any, Literal, Self
 
-import yaml
 from pydantic import Field, ValidationError, model_validator
 
 from daemon.auth import AuthSettings
@@ -14,6 +13,7 @@ from daemon.errors import ConfigError
 from daemon.http.server import ServerSettings
 from daemon.logs import LogSettings
 from daemon.throttle import ThrottleSettings
+from daemon.yaml_text import parse_yaml
 from gateway_client.contract.fields import describe
 from runtime.kubernetes.settings import KubernetesSettings
 from runtime.local.settings import LocalSettings
@@ -143,39 +143,6 @@ def build_config(document: Document, base: Path, environ: Mapping[str, str]) -> 
             line.replace(missing, f"auth.{key}: is missing; set it or {name}") for line in lines
         ]
     raise ConfigError("\n".join(lines))
-
-
-def parse_yaml(text: str | bytes) -> Any:
-    try:
-        return yaml.load(text, _Loader)
-    except yaml.MarkedYAMLError as error:
-        # The error's own text quotes the line, which may hold a secret.
-        line = f"line {error.problem_mark.line + 1}: " if error.problem_mark else ""
-        raise ConfigError(f"{line}{error.problem}") from None
-    except yaml.YAMLError as error:
-        raise ConfigError(f"is not UTF-8 text: {str(error).splitlines()[0]}") from None
-    except RecursionError:
-        raise ConfigError("is nested too deeply") from None
-
-
-class _Loader(yaml.SafeLoader):
-    """Refuses repeated keys, and leaves scalars as text for the settings models to convert.
-
-    YAML's own conversions would read the secret 0123 as 83 and the region `no` as false.
-    """
-
-    def construct_mapping(self, node: yaml.MappingNode, deep: bool = False) -> dict[Any, Any]:
-        seen = set()
-        for key, _ in node.value:
-            if isinstance(key, yaml.ScalarNode):
-                if key.value in seen:
-                    raise ConfigError(f"line {key.start_mark.line + 1}: {key.value} is given twice")
-                seen.add(key.value)
-        return super().construct_mapping(node, deep)
-
-
-for _kind in ("bool", "int", "float", "timestamp"):
-    _Loader.add_constructor(f"tag:yaml.org,2002:{_kind}", lambda _, node: node.value)
 
 
 def _expand(value: Any, environ: Mapping[str, str], key: str) -> Any:

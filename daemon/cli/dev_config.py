@@ -7,8 +7,9 @@ from collections.abc import Mapping, Sequence
 from pathlib import Path
 
 from daemon.cli.env_file import read_env_file
-from daemon.config import SECRET_VARIABLES, Config, Document, build_config, parse_yaml
+from daemon.config import SECRET_VARIABLES, Config, Document, build_config
 from daemon.errors import ConfigError
+from daemon.yaml_text import parse_yaml
 from supervisor.environments.settings import DEFAULT_RESOURCE_CLASSES
 
 _NEEDS_NO_QUOTES = re.compile(r"[\w@%+=:,./-]*")

@@ -62,6 +62,14 @@ class Pricing(BaseModel):
         try:
             content = Path(path).read_bytes()
             document = json.loads(content, parse_float=Decimal, object_pairs_hook=_without_repeats)
+        except json.JSONDecodeError as error:
+            near = error.doc[max(error.pos - 20, 0) : error.pos + 20]
+            raise PricingConfigError(
+                f"{path}, line {error.lineno}: {error.msg} near {near!r}. JSON takes straight"
+                " double quotes, no comment, and no comma before a closing bracket"
+                if error.doc.strip()
+                else f"{path} is empty"
+            ) from None
         except (OSError, ValueError, RecursionError) as error:
             raise PricingConfigError(f"{path} cannot be read as JSON: {error}") from None
         prices = document.get("compute_pricing") if isinstance(document, dict) else None

@@ -10,6 +10,11 @@ from gateway_client.objects.s3 import S3Objects
 from gateway_client.objects.store import Objects
 
 
+def without_returns(environ: Mapping[str, str]) -> dict[str, str]:
+    """A shell that reads a file saved on Windows leaves a carriage return on each value."""
+    return {name: value.removesuffix("\r") for name, value in environ.items()}
+
+
 def required(environ: Mapping[str, str], name: str) -> str:
     if value := environ.get(name):
         return value

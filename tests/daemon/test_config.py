@@ -44,7 +44,13 @@ def test_a_variable_stays_text(load, value):
         ("resource_classes: {small: {memory: 2 bananas}}", "resource_classes.small.memory"),
         ("server: {host: '${ABSENT}'}", "server.host: the variable ABSENT is not set"),
         ("object_storage: {}", "line 3: object_storage is given twice"),
-        ("local:\n\truntime: podman", "line 4"),
+        ("local:\n\truntime: podman", "line 4: has a tab"),
+        ("```", "line 3: has a backquote"),
+        ("server:\n  port:\xa081", "line 4: has a no-break space"),
+        ("server:\n\xa0\xa0port: 81", "line 4: has a no-break space"),
+        ("local:\n  runtime_root: /srv\u200b", "line 4: has a zero width space"),
+        ("server：", "line 3: has a fullwidth colon"),
+        ("auth:\n  hmac_secret: “hunter2hunter2hunter2”", "line 4: has a left double quotation"),
         ("storage: {dsn: 'postgresql://db'}", "storage.dsn: must name a file"),
         ("auth: {hmac_secret: hunter2}", "auth.hmac_secret: must have at least 16"),
         ("auth:\n  hmac_secret: hunter2: x", "line 4"),
@@ -81,3 +87,24 @@ def test_dev_reads_back_what_it_wrote(tmp_path, name):
     write_env_file(folder / ".env", config, "http://127.0.0.1:1")
     assert read_env_file(folder / ".env")["STORAGE_DIRECTORY"] == str(folder / "objects")
     assert dev_config(folder, None, None, None, []).auth == config.auth
+
+
+def test_comments_and_the_middle_of_a_value_may_hold_any_character(load, tmp_path):
+    config = load(LEAST + "# “a”：\xa0\nlocal:  #\xa0\n  runtime_root: 实验\u3000“一”")
+    assert config.local.runtime_root == tmp_path / "实验\u3000“一”"
+
+
+@pytest.mark.parametrize(
+    ("line", "message"),
+    [
+        ("SECRET: hunter2", "write NAME=value"),
+        ("SECRET='hunter2", "close any quote"),
+        ("hunter2", "write NAME=value"),
+        ("SECRET=“hunter2”", "curly quote"),
+    ],
+)
+def test_no_line_of_an_env_file_is_passed_over(tmp_path, line, message):
+    (tmp_path / ".env").write_text(f"# Note\nexport A=b\n\n{line}\n")
+    with pytest.raises(ConfigError, match=f"line 4: .*{message}") as refusal:
+        read_env_file(tmp_path / ".env")
+    assert "hunter2" not in str(refusal.value)

@@ -52,7 +52,9 @@ def test_no_price_lets_a_turn_run_without_limit(load, price):
         ('"monthly_price"', '"max_runtime_second"', "is it max_runtime_seconds"),
         ('"monthly_price"', '"monthly_compute_minutes"', "given twice"),
         ('"pro"', '"starter"', "must be 0"),
-        ("49}", "49,}", "line 3"),
+        ("49}", "49,}", "line 3: .*49,}.* no comma before"),
+        ('"plans"', '// Plans\n"plans"', "line 3: .*// Plans.* no comment"),
+        (SOUND, "\n", "is empty"),
         ("300", "2.5", "monthly_compute_minutes"),
     ],
 )
