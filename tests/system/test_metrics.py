@@ -1,9 +1,23 @@
+"""One daemon that meets every kind of fault, watched by a real Prometheus."""
+
 import contextlib
-import json
-import subprocess
+import math
+import os
+import re
+import time
 
-import httpx
+import apsw
+import pytest
+import yaml
 
+from daemon.http.admin.service import ServiceRoutes
+from gateway_client import errors, routes
+from runtime.local.bubblewrap import BubblewrapEngine
+from supervisor.objects.directory import DirectoryStore
+from tests.harness.commands import running
+from tests.harness.daemon import Daemon
+from tests.harness.installs import CHECKOUT
+from tests.harness.prometheus import ALERTS, DASHBOARD, RULES, Prometheus, labels_in
 from tests.harness.waiting import free_port, wait_for
 
 FAMILIES = {
@@ -15,45 +29,114 @@ FAMILIES = {
         supervisor_restarts""",
     "histogram": "environment_start_seconds command_duration_seconds warm_pool_bind_seconds",
 }
+SETTINGS = {
+    "backend_mode": "auto",
+    "kubernetes.kubeconfig": "kubeconfig",
+    "local.max_global_envs": 3,
+    "resource_classes": {"small": {}, "medium": {}, "remote": {"backends": ["kubernetes"]}},
+    "throttle.user_calls_in_flight": 1,
+    "warm_pools.pools": [{"backend_policy": "local"}],
+    "warm_pools.refill_interval_seconds": 0.2,
+}
 
 
-@contextlib.contextmanager
-def prometheus(folder, target):
-    scrape = {"job_name": "exec", "static_configs": [{"targets": [target]}]}
-    config = {"global": {"scrape_interval": "500ms"}, "scrape_configs": [scrape]}
-    (folder / "config.yml").write_text(json.dumps(config))
-    address = f"127.0.0.1:{free_port()}"
-    options = ["--config.file=config.yml", "--storage.tsdb.path=data"]
+def make_breakable():
+    def patch(owner, name, error):
+        method = getattr(owner, name)
 
-    def query(expression):
-        with contextlib.suppress(httpx.HTTPError):
-            answer = httpx.get(f"http://{address}/api/v1/query", params={"query": expression})
-            return [
-                float(e["value"][1]) for e in answer.raise_for_status().json()["data"]["result"]
-            ]
+        async def breakable(*arguments):
+            if os.path.exists("broken"):
+                raise error("injected")
+            return await method(*arguments)
 
-    with subprocess.Popen(
-        ["prometheus", *options, f"--web.listen-address={address}"], cwd=folder
-    ) as server:
-        try:
-            yield query
-        finally:
-            server.kill()
+        setattr(owner, name, breakable)
+
+    patch(BubblewrapEngine, "check", errors.BackendUnavailable)
+    patch(DirectoryStore, "upload", errors.ObjectStorageUnavailable)
+    patch(ServiceRoutes, "supervision", RuntimeError)
 
 
-def test_prometheus_scrapes_what_happened(service, tmp_path):
+def name_an_absent_cluster(service):
+    config = {
+        "current-context": "c",
+        "contexts": [{"name": "c", "context": {"cluster": "c", "user": "u"}}],
+        "clusters": [{"name": "c", "cluster": {"server": f"http://127.0.0.1:{free_port()}"}}],
+        "users": [{"name": "u", "user": {"token": "t"}}],
+    }
+    (service.folder / "kubeconfig").write_text(yaml.safe_dump(config))
+
+
+def suffer_outages(service):
+    with contextlib.closing(apsw.Connection(f"{service.folder}/data/exec_service.db")) as other:
+        other.set_busy_timeout(10_000)
+        other.execute("BEGIN IMMEDIATE")
+        assert service.post("list_environments").status_code == 503
+    (service.folder / "broken").touch()
+    assert not service.client.admin(routes.READINESS).ready
+    with pytest.raises(errors.InternalError):
+        service.client.admin(routes.SUPERVISION)
+    (service.folder / "broken").unlink()
+    assert service.client.admin(routes.READINESS).ready
+
+
+def work(service, stuck):
     client = service.client
-    wait_for(service.spares, "a spare")
-    done, stuck = service.create("private-user"), service.create(resource_class="medium")
+    done, lost = service.create("private-user"), service.create(resource_class="medium")
+    assert service.post("create_environment").json()["code"] == "CapacityExhausted"
+    service.post("create_environment", resource_class="private-class")
+    service.post("create_environment", resource_class="remote")
+
     for command in ("echo 12345 > f", "exit 41", "exit 42"):
         client.execute_command(done, command)
+    client.execute_command(done, f"curl --noproxy '' {service.url}")
+    client.sync_outputs(done)
     client.destroy_environment(done)
-    client.execute_command(stuck, "truncate -s 2G big")
-    service.post("destroy_environment", environment_id=stuck.environment_id)
-    service.post("create_environment", resource_class="private-class")
 
+    with running(service, stuck, "truncate -s 2G big"):
+        assert service.post("list_environments").status_code == 429
+    service.post("destroy_environment", environment_id=stuck.environment_id)
+
+    service.delete_sandbox(lost.environment_id)
+    wait_for(lambda: service.usage_of(lost), "the loss to be noticed")
+    wait_for(service.spares, "a new spare")
+
+
+@pytest.fixture(scope="module")
+def watched(tmp_path_factory):
+    service = Daemon(settings=SETTINGS)
+    service.prepare = make_breakable
+    name_an_absent_cluster(service)
+    target = service.url.removeprefix("http://")
+    with Prometheus(tmp_path_factory.mktemp("prometheus"), target) as prometheus, service:
+        # This fills the 5 s that Prometheus waits before its first scrape.
+        suffer_outages(service)
+        stuck = service.create(resource_class="medium")
+        service.client.admin(routes.MAINTENANCE, enabled=True)
+        wait_for(lambda: not service.spares(), "the pool to close")
+        wait_for(prometheus.is_up, "Prometheus", 60)
+        prometheus.see('exec_service_readiness{reason_code="maintenance"}')
+        prometheus.see("instance:exec_service_faults:total")
+        service.client.admin(routes.MAINTENANCE, enabled=False)
+        wait_for(service.spares, "a spare")
+        work(service, stuck)
+        prometheus.settle()
+        yield service, prometheus
+
+
+@pytest.fixture
+def prometheus(watched):
+    return watched[1]
+
+
+@pytest.fixture
+def scraped(watched):
+    return watched[0].http.get("/metrics").text
+
+
+def test_prometheus_scrapes_what_happened(prometheus, scraped):
     expected = {
-        'create_environment_total{status="success",backend_type="local"}': [1, 1],
+        'create_environment_total{status="success",resource_class="small"}': [1],
+        'create_environment_total{backend_type="local",resource_class="medium"}': [2],
         'create_environment_total{status="InvalidRequest",resource_class="unknown"}': [1],
         'destroy_environment_total{status="ArtifactLimitExceeded"}': [1],
         'execute_command_total{exit_code="other",status="failure"}': [2],
@@ -64,18 +147,97 @@ def test_prometheus_scrapes_what_happened(service, tmp_path):
         'warm_pool_idle_total{image_ref="default"}': [1],
         'supervisor_restarts_total{child="http"}': [0],
         "warm_pool_bind_seconds_count": [1],
-        "command_duration_seconds_count": [4],
+        "command_duration_seconds_count": [5],
         "stopping_failed_current": [1],
-        "pending_usage_total": [1],
-        "backend_health": [1],
+        "pending_usage_total": [2],
+        'backend_health{backend_id="local"}': [1],
+        'backend_health{backend_id="kubernetes"}': [0],
+        'backend_capacity{backend_id="local"}': [3],
+        'readiness{reason_code="ok"}': [1],
+        "readiness": [1],
     }
-    with prometheus(tmp_path, service.url.removeprefix("http://")) as query:
-        wait_for(lambda: query("exec_service_warm_pool_idle_total == 1"), "a scrape", 60)
-        assert {name: query(f"exec_service_{name}") for name in expected} == expected
-        assert query("up") == [1]
+    assert {name: prometheus.values(f"exec_service_{name}") for name in expected} == expected
 
-    text = service.http.get("/metrics").text
-    assert "private" not in text and "env_" not in text
+    assert "private" not in scraped and "env_" not in scraped
     for kind, names in FAMILIES.items():
         for name in names.split():
-            assert f"# TYPE exec_service_{name}{'_total' * (kind == 'counter')} {kind}\n" in text
+            total = "_total" * (kind == "counter")
+            assert f"# TYPE exec_service_{name}{total} {kind}\n" in scraped
+
+
+def test_the_age_of_usage_is_that_of_the_oldest_unsettled_record(watched):
+    service, _ = watched
+    first, second = service.client.list_pending_usage().records
+
+    def require_age_of(record):
+        before = time.time()
+        text = service.http.get("/metrics").text
+        [age] = re.findall(r"(?m)^exec_service_pending_usage_oldest_seconds (.*)", text)
+        assert before <= record.created_at.timestamp() + float(age) <= time.time()
+
+    require_age_of(first)
+    service.client.admin(routes.MARK_SETTLED, usage_ids=[first.id])
+    require_age_of(second)
+    service.client.admin(routes.MARK_SETTLED, usage_ids=[second.id])
+    assert "_oldest_seconds 0.0\n" in service.http.get("/metrics").text
+
+
+def test_every_kind_of_fault_is_counted(prometheus):
+    kinds = [rule["labels"]["fault"] for rule in RULES if "record" in rule]
+    assert kinds
+    for kind in kinds:
+        prometheus.see(f'instance:exec_service_faults:total{{fault="{kind}"}} > 0', 20)
+
+
+@pytest.mark.parametrize("alert", ["ExecServiceSandboxLost", "ExecServiceOutOfCapacity"])
+def test_the_first_event_of_its_kind_fires_an_alert(prometheus, alert):
+    prometheus.see(f'ALERTS{{alertname="{alert}",alertstate="firing"}}', 20)
+
+
+def test_the_rules_name_only_what_the_daemon_exports(prometheus):
+    for rule in RULES:
+        quoted = ", ".join(labels_in(str(rule.get("annotations"))))
+        assert prometheus.unknown_names(f"sum by ({quoted}) ({rule['expr']})") == [], rule
+
+
+def test_every_query_of_the_dashboard_has_data(prometheus):
+    [_, variable] = DASHBOARD["templating"]["list"]
+    selector, label = re.fullmatch(r"label_values\((.*), (\w+)\)", variable["query"]).groups()
+    [instance] = prometheus.get(f"/label/{label}/values", **{"match[]": selector})
+    targets = [target for panel in DASHBOARD["panels"] for target in panel.get("targets", [])]
+    assert targets
+    for target in targets:
+        assert f"${variable['name']}" in target["expr"]
+        query = target["expr"].replace(f"${variable['name']}", instance)
+        query = query.replace("$__rate_interval", "5m")
+        assert prometheus.unknown_names(query) == [], query
+        found = prometheus.query(query)
+        assert any(math.isfinite(float(each["value"][1])) for each in found), query
+        for each in found:
+            assert labels_in(target["legendFormat"]) <= each["metric"].keys(), query
+
+
+@pytest.mark.parametrize(
+    ("query", "unknown"),
+    [
+        ("exec_service_raedy or up", "exec_service_raedy"),
+        ('up{jbo!="node"}', "jbo=node"),
+        ('up{job=~"exec-service|exec"}', "job=exec"),
+        ("sum by (job, state) (rate(up[5m]))", "state"),
+        ('exec_service_create_environment_total{status=~"NoSpace|NoRoom"}', "status=NoRoom"),
+    ],
+)
+def test_a_misspelling_is_found_though_the_query_is_valid(prometheus, query, unknown):
+    assert prometheus.unknown_names(query) == [unknown]
+
+
+def test_the_manual_lists_every_metric_and_alert(scraped):
+    page = (CHECKOUT / "docs/monitoring.md").read_text()
+
+    def first_column(heading):
+        section = page.partition(f"## {heading}\n")[2].partition("\n## ")[0]
+        cells = re.findall(r"(?m)^\| (\**`[^|]*)", section)
+        return set(re.findall(r"`(\w+)`", "".join(cells)))
+
+    assert first_column("Metrics") == set(re.findall(r"# TYPE exec_service_(\w+)", scraped))
+    assert first_column("Alerts") == {name.removeprefix("ExecService") for name in ALERTS}
