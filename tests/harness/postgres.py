@@ -52,6 +52,14 @@ class Postgres:
             connection.execute(f"CREATE DATABASE {name}")
         return f"postgresql://test@/{name}?host={self.folder}"
 
+    def dump(self, url):
+        return run(
+            (self._programs / "postgres").resolve().with_name("pg_dump"),
+            "--inserts",
+            "--no-owner",
+            url,
+        )
+
     def _connect(self):
         return psycopg.connect(host=self.folder, user="test", dbname="postgres", autocommit=True)
 
