@@ -32,7 +32,7 @@ jobs:
     env:
       SESSIONS: ${{ matrix.sessions }}
       # Unset, scripts/build-image would make a base from the runner's own apt sources.
-      BASE_IMAGE: docker.io/library/debian:12-slim
+      BASE_IMAGE: debian:12-slim
     steps:
       - uses: actions/checkout@v4
         with:

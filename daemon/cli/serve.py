@@ -35,7 +35,8 @@ def serve_dev(
         kinds = " and ".join(config.backend_types).replace("local", config.local.runtime)
         print(f"Ready at {url}, with {kinds} sandboxes. In another terminal:")
         print(f"  set -a; . {shlex.quote(str(env_file.resolve()))}; set +a")
-        print("  exec-service run -- echo hello", flush=True)
+        print("  exec-service run -- echo hello")
+        print(f"The console is at {url}/console; its token is EXECUTION_ADMIN_TOKEN.", flush=True)
 
     with _exit_on_failure():
         config = dev_config(directory, port, runtime, image, overrides)

@@ -2,8 +2,14 @@ import re
 
 from tests.harness.installs import CHECKOUT
 
-PAGES = [CHECKOUT / "README.md", *sorted(CHECKOUT.glob("docs/*.md"))]
+PAGES = sorted(
+    each for where in (".", "docs", "deploy/*") for each in CHECKOUT.glob(f"{where}/*.md")
+)
 
 
 def python_examples(page):
-    return re.findall(r"```python\n(.*?)```", page.read_text(), re.DOTALL)
+    return examples(page, "python")
+
+
+def examples(page, language):
+    return re.findall(rf"```{language}\n(.*?)```", page.read_text(), re.DOTALL)

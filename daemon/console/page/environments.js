@@ -30,7 +30,7 @@ export async function stuck(panel) {
     Cause: (each) => fault(each.artifact_upload_error ?? each.error),
     Attempts: (each) => [
       each.artifact_retry_count,
-      hint(each.next_retry_at ? `next at ${moment(each.next_retry_at)}` : "none is planned"),
+      hint(each.next_retry_at ? `next at ${moment(each.next_retry_at)}` : "no more"),
     ],
     "": (each) => [button("Retry…", () => retry(each)), destroyButton(each)],
   };
