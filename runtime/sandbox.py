@@ -160,8 +160,8 @@ class Sandbox:
         async with self._connecting:
             await self._kill_if_owed()
 
-    def forgive(self) -> None:
-        """Allow new attempts after SandboxLost."""
+    def allow_reconnects(self) -> None:
+        """Forget the recent ones, so that a sandbox that counted as lost is tried again."""
         self._reconnects.clear()
 
     async def ask(

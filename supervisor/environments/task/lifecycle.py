@@ -23,7 +23,7 @@ from supervisor.environments.task import spares
 from supervisor.environments.task.deadline import Deadline
 from supervisor.environments.tools.calls import Calls
 from supervisor.environments.tools.dispatch import SandboxTools
-from supervisor.environments.transfer.collection import Collection
+from supervisor.environments.transfer.collection import LastCollection
 from supervisor.environments.transfer.inputs import place_inputs
 from supervisor.environments.transfer.shipping import Shipping
 from supervisor.skills.projection import Projection
@@ -225,7 +225,7 @@ class Lifecycle:
             if (row.runtime_scope_id or row.workdir_id) and not order.options.force_destroy:
                 await sandbox.confirm_halt()
             loss = None if row.workdir_id else await self._collect(collection, order)
-            manifest = collection.manifest
+            manifest = collection.manifest(with_deletions=True)
             await shipping.conclude(collection)
         except ExecServiceError as error:
             await self._postpone(error)
@@ -249,7 +249,7 @@ class Lifecycle:
                 environment.release(error)
                 await trio.sleep(1)
 
-    async def _collect(self, collection: Collection, order: StopOrder) -> str | None:
+    async def _collect(self, collection: LastCollection, order: StopOrder) -> str | None:
         """Return why results are lost, if any are."""
         environment = self._environment
         if order.abandons:

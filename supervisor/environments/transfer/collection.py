@@ -2,6 +2,7 @@
 
 import hashlib
 from collections.abc import Awaitable, Callable
+from typing import ClassVar
 
 from prometheus_client import Counter
 
@@ -33,7 +34,10 @@ _UPLOADS = Counter("exec_service_artifacts", "Uploads of artifacts.", ["status",
 
 
 class Collection:
-    """One attempt. `manifest` tells what is stored, even if the attempt then failed."""
+    """One pass over the outputs. `manifest` tells what is stored, even if the pass then failed."""
+
+    _is_live: ClassVar[bool]
+    """User code still runs, so a file may change while it is read."""
 
     def __init__(
         self,
@@ -42,10 +46,7 @@ class Collection:
         limits: ObjectStorageSettings,
         launch: Launch,
         row: EnvironmentRow,
-        next_revision: Callable[[list[str]], Awaitable[str]] | None,
-        stamps: dict[str, str],
     ) -> None:
-        """A sync has `next_revision`. `stamps` has those of files known to need no upload."""
         assert row.artifact_prefix
         self._sandbox = sandbox
         self._store = store
@@ -54,46 +55,38 @@ class Collection:
         self._default_paths = launch.output_paths or paths.OUTPUT_ROOTS
         self._prefix = row.artifact_prefix
         self._resource_class = row.resource_class
-        self.files_are_gone = self._is_narrowed = False
+        self._is_narrowed = False
         self._found = survey.Survey()
         self._published = launch.published
         self._were_withdrawn = set(launch.published.withdrawn)
-        self._next_revision = next_revision
-        self._is_live = next_revision is not None
-        self.tells_deletions = not self._is_live
-        self._stamps = stamps
-        self._suffix = ""
+        # By path: the stamps of files that are known to need no upload.
+        self._stamps: dict[str, str] = {}
         self.uploaded: dict[str, Artifact] = {}
 
     @property
     def withdrawn(self) -> list[str]:
         return self._found.withdrawn
 
-    async def sync(self, output_paths: list[str]) -> None:
-        """What is past a limit, or is being rewritten, is left for a later time."""
-        await self._collect(survey.outermost(output_paths or self._default_paths), True)
-
-    async def run(self, order: StopOrder) -> str | None:
-        """Return if the workspace may now be deleted, saying why if results are lost by that."""
-        options, self._is_narrowed = order.options, order.is_narrowed
-        if not options.persist_outputs:
-            return None
-        roots = survey.outermost(options.output_paths or self._default_paths)
-        allow_partial = options.allow_partial or options.force_destroy
-        self._sandbox.forgive()
-        try:
-            try:
-                await self._collect(roots, allow_partial)
-            except SandboxRestarted:
-                await self._collect(roots, allow_partial)
-        except ExecServiceError as error:
-            self.files_are_gone = isinstance(error, FilesLost)
-            if options.force_destroy or self.files_are_gone:
-                return error.message
-            raise
-        if self._found.losses and not options.allow_partial:
-            return "force_destroy gave up the results that were past a limit or unreadable"
-        return None
+    def manifest(self, *, with_deletions: bool) -> OutputManifest:
+        found = self._found
+        accounted_for = self.uploaded.keys() | {each.logical_path for each in found.skipped}
+        unsent = survey.Survey()
+        for entry in found.files:
+            if entry.path not in accounted_for:
+                unsent.skip(entry.path, "upload_failed")
+        harmless = [each for each in found.skipped if each.reason not in survey.LOSSES]
+        skipped = [*found.losses, *unsent.skipped, *harmless]
+        stored = self._published.artifacts | self.uploaded
+        deleted = found.deleted if with_deletions else []
+        return OutputManifest(
+            artifacts=[stored[path] for path in sorted(stored.keys() - self.withdrawn)],
+            deleted_paths=[item.mount_path for item in deleted],
+            deleted_file_ids=[item.file_id for item in deleted],
+            withdrawn_artifact_ids=self._published.withdrawn_after(self.uploaded, self.withdrawn),
+            skipped_artifacts=skipped[:_MAX_NAMED_SKIPS],
+            skipped_count=len(skipped),
+            artifacts_partial=self._is_narrowed or len(skipped) > len(harmless),
+        )
 
     async def _collect(self, roots: list[str], allow_partial: bool) -> None:
         entries, whole = await self._scan(roots)
@@ -112,33 +105,13 @@ class Collection:
         )
         self._found = found
         self._require_no_loss(allow_partial)
-        if found.files and self._next_revision:
-            keys = [self._prefix + self._lineage(entry) for entry in found.files]
-            self._suffix = await self._next_revision(keys)
-        await for_each(found.files, self._upload, TRANSFERS_AT_ONCE)
+        suffix = await self._suffix_for(found.files)
+        await for_each(found.files, lambda entry: self._upload(entry, suffix), TRANSFERS_AT_ONCE)
         self._require_no_loss(allow_partial)
 
-    @property
-    def manifest(self) -> OutputManifest:
-        found = self._found
-        accounted_for = self.uploaded.keys() | {each.logical_path for each in found.skipped}
-        unsent = survey.Survey()
-        for entry in found.files:
-            if entry.path not in accounted_for:
-                unsent.skip(entry.path, "upload_failed")
-        harmless = [each for each in found.skipped if each.reason not in survey.LOSSES]
-        skipped = [*found.losses, *unsent.skipped, *harmless]
-        stored = self._published.artifacts | self.uploaded
-        deleted = found.deleted if self.tells_deletions else []
-        return OutputManifest(
-            artifacts=[stored[path] for path in sorted(stored.keys() - self.withdrawn)],
-            deleted_paths=[item.mount_path for item in deleted],
-            deleted_file_ids=[item.file_id for item in deleted],
-            withdrawn_artifact_ids=self._published.withdrawn_after(self.uploaded, self.withdrawn),
-            skipped_artifacts=skipped[:_MAX_NAMED_SKIPS],
-            skipped_count=len(skipped),
-            artifacts_partial=self._is_narrowed or len(skipped) > len(harmless),
-        )
+    async def _suffix_for(self, files: list[ScanEntry]) -> str:
+        """What follows each file's lineage in its key."""
+        raise NotImplementedError
 
     def _require_no_loss(self, allow_partial: bool) -> None:
         losses = self._found.losses
@@ -153,6 +126,7 @@ class Collection:
             )
 
     async def _scan(self, roots: list[str]) -> tuple[list[ScanEntry], bool]:
+        """The agent's list of files, and whether it is whole."""
         entries: list[ScanEntry] = []
         most_files = max(self._limits.max_artifact_files, 10_000) + len(self._inputs)
         room = most_files * _LIST_CHARACTERS_PER_FILE
@@ -164,6 +138,7 @@ class Collection:
             if not page.more:
                 return entries, True
             sizes = (len(entry.path) + len(entry.source) + 200 for entry in page.entries)
+            # Even an empty page uses up room, so that no agent can make this go on for ever.
             room -= max(sum(sizes), 100_000)
             number += 1
         return entries, False
@@ -183,14 +158,14 @@ class Collection:
         return False
 
     def _lineage(self, entry: ScanEntry) -> str:
+        """The id that every published version of one file begins with."""
         generation = self._published.generations.get(entry.path, "")
         identity = f"{self._sandbox.spec.sandbox_id}{generation}{entry.path}".encode()
         return f"art_{hashlib.sha256(identity).hexdigest()[:32]}"
 
-    async def _upload(self, entry: ScanEntry) -> None:
+    async def _upload(self, entry: ScanEntry, suffix: str) -> None:
         file = OutputFile(self._sandbox, entry, self._published.artifacts.get(entry.path))
-        # The last version of a file always gets one key, so a further attempt leaves no copy.
-        artifact_id = self._lineage(entry) + self._suffix
+        artifact_id = self._lineage(entry) + suffix
         key = self._prefix + artifact_id
         try:
             if self._is_live:
@@ -214,3 +189,66 @@ class Collection:
             file_id=original.file_id if original else None,
         )
         return None
+
+
+class Sync(Collection):
+    """While user code runs. Each version of a file gets a key of its own."""
+
+    _is_live = True
+
+    def __init__(
+        self,
+        sandbox: Sandbox,
+        store: ObjectStore,
+        limits: ObjectStorageSettings,
+        launch: Launch,
+        row: EnvironmentRow,
+        stamps: dict[str, str],
+        next_revision: Callable[[list[str]], Awaitable[str]],
+    ) -> None:
+        """`stamps` is kept up to date, for the next sync."""
+        super().__init__(sandbox, store, limits, launch, row)
+        self._stamps = stamps
+        self._next_revision = next_revision
+
+    async def run(self, output_paths: list[str]) -> None:
+        """What is past a limit, or is being rewritten, is left for a later time."""
+        roots = survey.outermost(output_paths or self._default_paths)
+        await self._collect(roots, allow_partial=True)
+
+    async def _suffix_for(self, files: list[ScanEntry]) -> str:
+        keys = [self._prefix + self._lineage(entry) for entry in files]
+        return await self._next_revision(keys) if keys else ""
+
+
+class LastCollection(Collection):
+    """Once user code has been stopped. It decides whether the workspace may be deleted."""
+
+    _is_live = False
+    files_are_gone = False
+
+    async def run(self, order: StopOrder) -> str | None:
+        """Return if the workspace may now be deleted, saying why if results are lost by that."""
+        options, self._is_narrowed = order.options, order.is_narrowed
+        if not options.persist_outputs:
+            return None
+        roots = survey.outermost(options.output_paths or self._default_paths)
+        allow_partial = options.allow_partial or options.force_destroy
+        self._sandbox.allow_reconnects()
+        try:
+            try:
+                await self._collect(roots, allow_partial)
+            except SandboxRestarted:
+                await self._collect(roots, allow_partial)
+        except ExecServiceError as error:
+            self.files_are_gone = isinstance(error, FilesLost)
+            if options.force_destroy or self.files_are_gone:
+                return error.message
+            raise
+        if self._found.losses and not options.allow_partial:
+            return "force_destroy gave up the results that were past a limit or unreadable"
+        return None
+
+    async def _suffix_for(self, files: list[ScanEntry]) -> str:
+        """The last version of a file always gets one key, so a further attempt leaves no copy."""
+        return ""

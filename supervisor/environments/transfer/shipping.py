@@ -3,7 +3,6 @@
 import contextlib
 import hashlib
 import io
-from collections.abc import Awaitable, Callable
 
 import structlog
 import trio
@@ -17,7 +16,7 @@ from runtime.parallel import for_each
 from runtime.sandbox import Sandbox
 from supervisor.environments.services import Services
 from supervisor.environments.transfer import inputs
-from supervisor.environments.transfer.collection import Collection
+from supervisor.environments.transfer.collection import LastCollection, Sync
 from supervisor.store import environments
 from supervisor.store.rows import EnvironmentRow, Launch
 
@@ -53,9 +52,9 @@ class Shipping:
             raise errors.WrongFileMode("nothing is published from a workdir; its files are live")
         async with self._turn:
             collection = await self._sync(request.output_paths, is_asked_for=True)
-            collection.tells_deletions = request.report_deletions
+            manifest = collection.manifest(with_deletions=request.report_deletions)
             return contract.SyncOutputsResponse(
-                changed_paths=sorted(collection.uploaded), **dict(collection.manifest)
+                changed_paths=sorted(collection.uploaded), **dict(manifest)
             )
 
     async def add_inputs(self, request: contract.AddInputsRequest) -> contract.AddInputsResponse:
@@ -87,10 +86,11 @@ class Shipping:
             except ExecServiceError as error:
                 log.warning("outputs were not synced", operation="sync", error=error.message)
 
-    def last_collection(self) -> Collection:
-        return self._collection(None)
+    def last_collection(self) -> LastCollection:
+        store, limits = self._services.objects, self._services.storage
+        return LastCollection(self._sandbox, store, limits, self._launch, self._row)
 
-    async def conclude(self, collection: Collection) -> None:
+    async def conclude(self, collection: LastCollection) -> None:
         """After the last collection: remove the synced versions that it has made needless."""
         if self._launch.published.revision:
             self._launch.published.absorb(collection.uploaded, collection.withdrawn)
@@ -127,21 +127,18 @@ class Shipping:
             self._launch.inputs = list(known.values())
             await self._save()
 
-    def _collection(
-        self, next_revision: Callable[[list[str]], Awaitable[str]] | None
-    ) -> Collection:
-        services = self._services
-        return Collection(
-            *(self._sandbox, services.objects, services.storage, self._launch, self._row),
-            next_revision=next_revision,
-            stamps=self._stamps if next_revision else {},
+    async def _sync(self, paths: list[str], is_asked_for: bool) -> Sync:
+        store, limits, published = (
+            self._services.objects,
+            self._services.storage,
+            self._launch.published,
         )
-
-    async def _sync(self, paths: list[str], is_asked_for: bool) -> Collection:
-        published, collection = self._launch.published, self._collection(self._next_revision)
+        collection = Sync(
+            self._sandbox, store, limits, self._launch, self._row, self._stamps, self._next_revision
+        )
         try:
             try:
-                await collection.sync(paths)
+                await collection.run(paths)
             finally:
                 if collection.uploaded or collection.withdrawn:
                     published.absorb(collection.uploaded, collection.withdrawn)
@@ -151,7 +148,7 @@ class Shipping:
             # An object goes only after the row, and the list in the store, have let go of it.
             await self._save()
             if not self._is_listed:
-                await self._store_list(collection.manifest)
+                await self._store_list(collection.manifest(with_deletions=False))
                 self._is_listed = True
             await self._delete(published.needless)
         except ExecServiceError as error:
@@ -184,7 +181,7 @@ class Shipping:
         await self._services.objects.upload(self._list_key, len(content.getvalue()), source)
 
     async def _delete(self, keys: list[str]) -> None:
-        """Those that are deleted leave the list."""
+        """Those that are deleted are taken out of `keys`. The rest wait for a later round."""
         deleted = set()
 
         async def delete(key: str) -> None:
