@@ -44,7 +44,7 @@ async def open_sites(
     stack: AsyncExitStack, config: Config, database: Database, supervisor: Supervisor, is_dev: bool
 ) -> list[Site]:
     rows = await database.transact(environments.unfinished)
-    _find_workspaces(config, database.instance_id, rows)
+    _require_workspaces_in_sight(config, database.instance_id, rows)
     sites = []
     if "local" in config.backend_types:
         backend = await stack.enter_async_context(open_local(config, database.instance_id, is_dev))
@@ -88,12 +88,13 @@ def kubernetes_backend(config: Config, instance_id: str) -> "KubernetesBackend":
 
 
 def unenforced_limits(config: Config, backend: Backend, enforced: frozenset[Limit]) -> str | None:
-    section = config.kubernetes if backend.is_remote else config.local
+    is_cluster = backend.backend_type == "kubernetes"
+    section = config.kubernetes if is_cluster else config.local
     missing = ", ".join(sorted(set(Limit) - enforced - section.accept_unenforced_limits))
     if not missing:
         return None
     accept = f"accept it with {backend.backend_type}.accept_unenforced_limits: [{missing}]"
-    if backend.is_remote:
+    if is_cluster:
         return (
             f"a trial Pod could not confirm these limits: {missing}. If its runtime enforces them"
             f" out of its sight, as gVisor and Kata may, {accept}"
@@ -176,7 +177,9 @@ async def _try_out(site: Site, has_users: bool, is_alone: bool) -> None:
             raise
 
 
-def _find_workspaces(config: Config, instance_id: str, rows: Sequence[EnvironmentRow]) -> None:
+def _require_workspaces_in_sight(
+    config: Config, instance_id: str, rows: Sequence[EnvironmentRow]
+) -> None:
     """Workspaces that are only out of sight must not be written off as lost."""
     own, namespace = config.local.runtime_root / instance_id, config.kubernetes.namespace
     for row in rows:

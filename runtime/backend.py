@@ -90,7 +90,9 @@ class Backend(Protocol):
     backend_id: str
     faults: FaultLog
     is_remote: bool
-    """Its channels may drop through no fault of the agent, and a dead agent cannot be replaced."""
+    """The way to a sandbox can break while that is well, so silence says nothing of its fate."""
+    can_replace_agent: bool
+    """After `reopen`, user code can run again."""
     has_process_cgroup: bool
     """It is sure to count each sandbox's processes apart, whatever user they run as."""
 
@@ -110,7 +112,7 @@ class Backend(Protocol):
     async def reopen(self, spec: SandboxSpec) -> str:
         """End a sandbox's processes and start a new agent over its files.
 
-        If the backend is remote, that one serves only for collection.
+        Without `can_replace_agent`, that one serves only for collection.
         """
 
     async def attach(self, sandbox_id: str) -> trio.abc.Stream:

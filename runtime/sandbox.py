@@ -2,9 +2,9 @@
 
 A dropped channel is reattached and the question asked again, which is safe because every
 operation either changes nothing or carries a key. An agent that is dead, silent or talking
-nonsense is replaced by a new one over the same files, and callers are told. On a remote
-backend it is lost instead, and only its files are saved. A backend that is out of reach is never
-taken for either.
+nonsense is replaced by a new one over the same files, and callers are told. Where the backend
+cannot replace it, the sandbox is lost instead, and only its files are saved. A backend that is out
+of reach is never taken for a dead agent.
 """
 
 import contextlib
@@ -28,15 +28,15 @@ from runtime.parallel import in_background
 ANSWER_SECONDS = 60
 _ATTACH_SECONDS = 30
 _OUTAGE_PAUSE_SECONDS = 1
-# An agent that cannot be replaced is asked this often, since busy user code can slow it down.
-_REMOTE_CHANCES = 8
+# An agent that cannot be replaced may miss this many answers, since busy user code can slow it.
+_CHANCES_IF_IRREPLACEABLE = 8
 _MAX_RECONNECTS, _RECONNECT_WINDOW_SECONDS = 6, 60
 
 log = structlog.get_logger()
 
 
 class DiedDuringCall(SandboxRestarted):
-    pass
+    """The call may have been carried out, in part or whole."""
 
 
 class SandboxLost(BackendUnavailable):
@@ -61,8 +61,11 @@ class Sandbox:
         self.variables = dict(variables)
         self.egress = Egress()
         self._nursery = nursery
-        self._is_halted = self._owes_kill = False
+        self._is_halted = False
+        # The agent did not confirm the halt, and the backend has not killed the sandbox yet.
+        self._owes_kill = False
         self._outage: OutOfReach | None = None
+        # When the last channel closed. Infinite while one is open, and None before the first.
         self._contact_ended: float | None = None
         self._channel: Channel | None = None
         self._connecting = trio.Lock()
@@ -174,7 +177,7 @@ class Sandbox:
     ) -> tuple[AnswerT, bytes]:
         channel = await self.connect()
         restarts_before = self.restart_count
-        chances = _REMOTE_CHANCES if self.backend.is_remote else 1
+        chances = 1 if self.backend.can_replace_agent else _CHANCES_IF_IRREPLACEABLE
         while self.restart_count == restarts_before:
             with trio.move_on_after(patience) as waiting:
                 try:
@@ -233,9 +236,13 @@ class Sandbox:
                 self._contact_ended = trio.current_time()
 
     async def _reconnect(self) -> None:
-        if self.backend.is_remote and not self._is_halted:
+        # Once user code is halted, an agent that can only collect is as good as any.
+        if self.backend.can_replace_agent or self._is_halted:
+            await self._reattach_or_restart()
+        else:
             await self._reattach_or_lose()
-            return
+
+    async def _reattach_or_restart(self) -> None:
         await self._kill_if_owed()
         if self._recent_reconnects() == _MAX_RECONNECTS:
             await self.backend.kill(self.spec.sandbox_id)

@@ -37,6 +37,7 @@ class KubernetesBackend:
     backend_type = "kubernetes"
     backend_id = "kubernetes"
     is_remote = True
+    can_replace_agent = False
     has_process_cgroup = False
 
     def __init__(

@@ -100,6 +100,7 @@ class FakeSandbox:
 class FakeBackend:
     floor_bytes = 0
     is_remote = False
+    can_replace_agent = True
 
     def __init__(self, nursery, backend_id="local", backend_type="local"):
         self._nursery = nursery
