@@ -3,20 +3,16 @@
 The next part is taken only when the last has been delivered, so the slower side sets the pace.
 """
 
-import contextlib
-import secrets
 from collections.abc import Awaitable, Callable, Mapping
 from functools import partial
-
-import trio
 
 from gateway_client.contract import errors, files
 from runtime import operations
 from runtime.operations import AnswerT, FileFacts, Operation
 from supervisor.digest import Digest
 from supervisor.environments.environment import Environment
-from supervisor.environments.idempotency import once
 from supervisor.environments.sizes import require_at_most
+from supervisor.environments.transfer.drafts import Draft
 
 PART_BYTES = 2**20
 
@@ -49,23 +45,12 @@ class FileStreams:
         self, request: files.StreamUploadRequest, receive: Receive
     ) -> files.UploadFileResponse:
         require_at_most("size", request.size, self._max_bytes)
-        asked = {"path": request.remote_path, "size": request.size}
-        upload = {"upload": secrets.token_hex(8)}
-
-        async def write(offset: int, part: bytes) -> None:
-            await self._ask(operations.WRITE_PART, asked | upload | {"offset": offset}, part)
-
-        try:
+        async with Draft(self._ask, request.remote_path, request.size) as draft:
             # The empty first part finds a bad path or a lack of room before any content is read.
-            await write(0, b"")
-            await pass_on(receive, request.size, request.sha256, write)
-            key = await once(
-                request.idempotency_key, operations.FINISH_UPLOAD, asked, request.sha256.encode()
-            )
-            await self._ask(operations.FINISH_UPLOAD, asked | upload | key)
-        finally:
-            with trio.move_on_after(2, shield=True), contextlib.suppress(errors.ExecServiceError):
-                await self._ask(operations.DROP_UPLOAD, upload)
+            await draft.write(0, b"")
+            await pass_on(receive, request.size, request.sha256, draft.write)
+            finish, key = operations.FINISH_UPLOAD, request.idempotency_key
+            await self._ask(finish, await draft.arguments_for(finish, key, request.sha256))
         return files.UploadFileResponse(size=request.size, sha256=request.sha256)
 
     async def describe(self, request: files.StreamDownloadRequest) -> FileFacts:

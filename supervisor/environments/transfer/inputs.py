@@ -22,8 +22,8 @@ from runtime.backend import ReadOnlyWriter
 from runtime.parallel import failing_together, for_each
 from runtime.sandbox import ANSWER_SECONDS, Sandbox
 from supervisor.digest import Digest
-from supervisor.environments.idempotency import once
 from supervisor.environments.sizes import require_at_most
+from supervisor.environments.transfer.drafts import Draft
 from supervisor.objects.settings import ObjectStorageSettings
 from supervisor.objects.store import CHUNK_BYTES, ObjectStore, Sink
 
@@ -146,20 +146,11 @@ async def _add_writable(
     replaceable: list[str] | None,
     key: str | None,
 ) -> None:
-    asked = {"path": item.mount_path, "size": item.size_bytes}
-    upload = {"upload": secrets.token_hex(8)}
-
-    async def write(offset: int, chunk: bytes) -> None:
-        await sandbox.ask(operations.WRITE_PART, asked | upload | {"offset": offset}, chunk)
-
-    try:
-        await download(write)
-        arguments = await once(key, operations.FINISH_INPUT, asked, item.sha256.encode())
-        arguments |= asked | upload | {"executable": item.executable, "replaceable": replaceable}
+    async with Draft(sandbox.ask, item.mount_path, item.size_bytes) as draft:
+        await download(draft.write)
+        arguments = await draft.arguments_for(operations.FINISH_INPUT, key, item.sha256)
+        arguments |= {"executable": item.executable, "replaceable": replaceable}
         await sandbox.ask(operations.FINISH_INPUT, arguments, patience=_REPLACING_SECONDS)
-    finally:
-        with trio.move_on_after(2, shield=True), contextlib.suppress(errors.ExecServiceError):
-            await sandbox.ask(operations.DROP_UPLOAD, upload)
 
 
 async def _add_read_only(
