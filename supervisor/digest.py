@@ -1,10 +1,11 @@
-"""The size and SHA-256 of bytes as they pass."""
+"""SHA-256: of bytes as they pass, and of requests."""
 
 import hashlib
 from collections.abc import Awaitable, Callable
 
 import trio
 
+from gateway_client.contract.signing import canonical_json
 from runtime.parallel import failing_together
 
 _WORTH_A_THREAD_BYTES = 2**17
@@ -41,3 +42,8 @@ async def sha256_of(content: bytes) -> str:
     digest = Digest()
     await digest.add(content)
     return digest.sha256
+
+
+def fingerprint_of(request: object) -> str:
+    """It is stored with an idempotency key, to tell a repeat from another use of that key."""
+    return hashlib.sha256(canonical_json(request)).hexdigest()

@@ -1,6 +1,5 @@
 """Checks a request for an environment, as far as that needs no database."""
 
-import hashlib
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 from datetime import datetime
@@ -11,9 +10,13 @@ from gateway_client.contract.auth import Principal
 from gateway_client.contract.environments import CreateEnvironmentRequest, InputObject
 from gateway_client.contract.signing import canonical_json
 from runtime.egress.policy import Egress
+from supervisor.digest import fingerprint_of
 from supervisor.environments.settings import Catalogue, LimitSettings, Need
-from supervisor.environments.sizes import require_at_most, require_small_variables
-from supervisor.environments.transfer.inputs import require_sizes
+from supervisor.environments.sizes import (
+    require_at_most,
+    require_input_sizes,
+    require_small_variables,
+)
 from supervisor.objects.settings import ObjectStorageSettings
 from supervisor.store.rows import Launch
 from supervisor.workdirs.settings import WorkdirSettings
@@ -83,7 +86,7 @@ def review(
     _check_scope(auth, request)
     _check_sizes(policy, request, need.resources.disk_bytes)
     wanted_runtime = request.max_runtime_seconds or policy.limits.default_runtime_seconds
-    asked = canonical_json([auth.thread_id, request.model_dump(exclude_defaults=True)])
+    asked = [auth.thread_id, request.model_dump(exclude_defaults=True)]
     launch = Launch(
         resources=need.resources,
         inputs=request.input_objects,
@@ -99,7 +102,7 @@ def review(
         budget_snapshot=request.budget_snapshot,
         max_runtime_seconds=min(wanted_runtime, policy.limits.max_runtime_seconds),
         idempotency_key=request.idempotency_key,
-        fingerprint=hashlib.sha256(asked).hexdigest(),
+        fingerprint=fingerprint_of(asked),
         artifact_prefix=request.artifact_prefix,
         service_prefix=policy.storage.artifact_prefix,
         is_free=is_free,
@@ -156,4 +159,4 @@ def _check_sizes(policy: Policy, request: CreateEnvironmentRequest, disk_bytes: 
     limit = policy.limits.max_command_bytes
     require_small_variables(request.env, limit)
     require_at_most("budget_snapshot", len(canonical_json(request.budget_snapshot)), limit)
-    require_sizes(request.input_objects, disk_bytes, policy.storage)
+    require_input_sizes(request.input_objects, disk_bytes, policy.storage)

@@ -10,6 +10,8 @@ import trio
 from gateway_client.contract.errors import InputObjectMissing, ObjectStorageUnavailable
 
 CHUNK_BYTES = 2**20
+TRANSFERS_AT_ONCE = 8
+"""For one environment."""
 _PROBE_SECONDS = 5
 
 Sink = Callable[[bytes], Awaitable[None]]
@@ -29,20 +31,26 @@ class ObjectStore(Protocol):
     async def delete(self, key: str) -> None: ...
 
 
+def source_of(content: bytes) -> Source:
+    file = io.BytesIO(content)
+
+    async def source(size: int) -> bytes:
+        return file.read(size)
+
+    return source
+
+
 async def probe(store: ObjectStore, prefix: str) -> None:
     """Write, read and delete a small object."""
     key, content = f"{prefix}.probe-{secrets.token_hex(8)}", secrets.token_bytes(16)
-    sent, received = io.BytesIO(content), io.BytesIO()
-
-    async def source(size: int) -> bytes:
-        return sent.read(size)
+    received = io.BytesIO()
 
     async def sink(chunk: bytes) -> None:
         received.write(chunk)
 
     try:
         with trio.fail_after(_PROBE_SECONDS):
-            await store.upload(key, len(content), source)
+            await store.upload(key, len(content), source_of(content))
             try:
                 await store.download(key, sink)
             finally:

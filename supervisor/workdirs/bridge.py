@@ -6,8 +6,6 @@ User code may be changing the tree at any moment, so every path goes through an 
 import base64
 import codecs
 import contextlib
-import hashlib
-import io
 import mimetypes
 import os
 from collections.abc import AsyncIterator, Awaitable, Callable
@@ -20,13 +18,14 @@ from pydantic import BaseModel
 
 from gateway_client.contract import errors, files, paths
 from gateway_client.contract import workdirs as contract
-from gateway_client.contract.signing import canonical_json
 from runtime.agent.files import confine, search
 from runtime.agent.files.tools import list_folder, modified_at
 from runtime.agent.files.unlinked import Unlinked
+from supervisor.digest import fingerprint_of
 from supervisor.environments.services import Services
 from supervisor.environments.streams import PART_BYTES, Receive, Send, pass_on
 from supervisor.environments.tools.files import decode_content
+from supervisor.objects.store import source_of
 from supervisor.store import skills, workdirs
 from supervisor.turns import Turns
 from supervisor.workdirs.errands import Errands
@@ -136,14 +135,9 @@ class Bridge:
         self, user_id: str, request: contract.UploadWorkdirFileRequest
     ) -> files.UploadFileResponse:
         content = await decode_content(request.content_base64, request.sha256, self._limits)
-        source = io.BytesIO(content)
-
-        async def receive(size: int) -> bytes:
-            return source.read(size)
-
         fields = request.model_dump(exclude={"content_base64"})
         streamed = contract.StreamWorkdirUploadRequest(size=len(content), **fields)
-        return await self.upload(user_id, streamed, receive)
+        return await self.upload(user_id, streamed, source_of(content))
 
     async def upload(
         self, user_id: str, request: contract.StreamWorkdirUploadRequest, receive: Receive
@@ -232,7 +226,7 @@ class Bridge:
         if request.idempotency_key is None:
             return await work()
         database, name = self._services.database, (request.workdir_id, request.idempotency_key)
-        asked = hashlib.sha256(canonical_json(request.model_dump())).hexdigest()
+        asked = fingerprint_of(request.model_dump())
         async with self._keys[name]:
             if earlier := await database.transact_lightly(workdirs.earlier_answer, *name, asked):
                 return model.model_validate_json(earlier)

@@ -1,7 +1,6 @@
 """Makes, finds and deletes workdirs. Only an order to delete one ever removes its files."""
 
 import contextlib
-import hashlib
 import os
 import secrets
 from datetime import datetime
@@ -10,12 +9,12 @@ import structlog
 import trio
 
 from gateway_client.contract import errors
-from gateway_client.contract.signing import canonical_json
 from gateway_client.contract.workdirs import CreateWorkdirRequest, WorkdirInfo, WorkdirStatus
 from runtime import layout
 from runtime.local.trees import delete_tree
 from runtime.parallel import for_each
 from supervisor import states
+from supervisor.digest import fingerprint_of
 from supervisor.environments.services import Services
 from supervisor.store import workdirs
 from supervisor.store.audit import Order
@@ -43,7 +42,7 @@ def new_row(
         quota_bytes=min(request.quota_bytes or settings.quota, settings.quota),
         created_at=now,
         idempotency_key=request.idempotency_key,
-        request_fingerprint=hashlib.sha256(canonical_json(request.model_dump())).hexdigest(),
+        request_fingerprint=fingerprint_of(request.model_dump()),
     )
 
 

@@ -21,10 +21,9 @@ from runtime.operations import ScanEntry
 from runtime.parallel import for_each
 from runtime.sandbox import FilesLost, Sandbox
 from supervisor.environments.transfer import survey
-from supervisor.environments.transfer.inputs import TRANSFERS_AT_ONCE
 from supervisor.environments.transfer.output_file import Changed, OutputFile
 from supervisor.objects.settings import ObjectStorageSettings
-from supervisor.objects.store import ObjectStore
+from supervisor.objects.store import TRANSFERS_AT_ONCE, ObjectStore
 from supervisor.store.rows import EnvironmentRow, Launch, StopOrder
 
 _MAX_NAMED_SKIPS = 1000

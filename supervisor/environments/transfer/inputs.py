@@ -9,10 +9,8 @@ import trio
 
 from gateway_client.contract import errors, paths
 from gateway_client.contract.environments import (
-    MAX_INPUT_OBJECTS,
     AddInputsRequest,
     InputObject,
-    refuse_overlaps,
 )
 from gateway_client.contract.errors import InputObjectCorrupt, InputObjectMissing
 from runtime import operations
@@ -22,41 +20,13 @@ from runtime.backend import ReadOnlyWriter
 from runtime.parallel import failing_together, for_each
 from runtime.sandbox import ANSWER_SECONDS, Sandbox
 from supervisor.digest import Digest
-from supervisor.environments.sizes import require_at_most
 from supervisor.environments.transfer.drafts import Draft
-from supervisor.objects.settings import ObjectStorageSettings
-from supervisor.objects.store import CHUNK_BYTES, ObjectStore, Sink
+from supervisor.objects.store import CHUNK_BYTES, TRANSFERS_AT_ONCE, ObjectStore, Sink
 
-TRANSFERS_AT_ONCE = 8
 # The agent may have to hash a file that is in the way.
 _REPLACING_SECONDS = 10 * ANSWER_SECONDS
 
 _Numbered = tuple[int, InputObject]
-
-
-def require_sizes(inputs: Sequence[InputObject], room: int, limits: ObjectStorageSettings) -> None:
-    for index, item in enumerate(inputs):
-        field = f"input_objects.{index}.size_bytes"
-        require_at_most(field, item.size_bytes, limits.max_input_object_bytes)
-    require_at_most("input_objects", sum(item.size_bytes for item in inputs), room)
-
-
-def require_fit(
-    known: Mapping[str, InputObject],
-    added: Sequence[InputObject],
-    disk_bytes: int,
-    limits: ObjectStorageSettings,
-) -> None:
-    new_paths = {item.mount_path for item in added}
-    # The agent counts what is writable, but cannot see the size of the rest.
-    held = sum(i.size_bytes for path, i in known.items() if i.read_only and path not in new_paths)
-    require_sizes(added, disk_bytes - held, limits)
-    if len(known.keys() | new_paths) > MAX_INPUT_OBJECTS:
-        raise errors.PayloadTooLarge(f"input_objects: more than {MAX_INPUT_OBJECTS} in all")
-    try:
-        refuse_overlaps(known.keys() | new_paths)
-    except ValueError as error:
-        raise errors.InvalidRequest(f"input_objects: {error}") from None
 
 
 async def place_inputs(sandbox: Sandbox, store: ObjectStore, inputs: Sequence[InputObject]) -> None:
@@ -214,12 +184,12 @@ async def _download_ahead(store: ObjectStore, key: str, sink: Sink) -> None:
     """The next chunk arrives while `sink` has the last."""
     arrived, waiting = trio.open_memory_channel[bytes](1)
 
-    async def pass_on() -> None:
+    async def deliver() -> None:
         async for chunk in waiting:
             await sink(chunk)
 
     async with failing_together() as nursery:
-        nursery.start_soon(pass_on)
+        nursery.start_soon(deliver)
         with arrived:
             await store.download(key, arrived.send)
 
@@ -231,5 +201,6 @@ async def _link(sandbox: Sandbox, item: InputObject, replaceable: list[str] | No
 
 
 def _stored_path(item: InputObject) -> str:
+    """A read-only input in a writable folder lies in a read-only mount, behind a link."""
     is_linked = item.read_only and not paths.is_within(item.mount_path, paths.READ_ONLY_ROOTS)
     return places.INPUTS + item.mount_path if is_linked else item.mount_path

@@ -2,7 +2,6 @@
 
 import contextlib
 import hashlib
-import io
 
 import structlog
 import trio
@@ -15,8 +14,10 @@ from gateway_client.contract.errors import ExecServiceError
 from runtime.parallel import for_each
 from runtime.sandbox import Sandbox
 from supervisor.environments.services import Services
+from supervisor.environments.sizes import require_inputs_fit
 from supervisor.environments.transfer import inputs
 from supervisor.environments.transfer.collection import LastCollection, Sync
+from supervisor.objects.store import TRANSFERS_AT_ONCE, source_of
 from supervisor.store import environments
 from supervisor.store.rows import EnvironmentRow, Launch
 
@@ -103,7 +104,7 @@ class Shipping:
         known = {item.mount_path: item for item in self._launch.inputs}
         staying = {path: item for path, item in known.items() if path not in removed}
         disk_bytes = self._launch.resources.disk_bytes
-        inputs.require_fit(staying, request.input_objects, disk_bytes, self._services.storage)
+        require_inputs_fit(staying, request.input_objects, disk_bytes, self._services.storage)
         stored = {path: [item.sha256] for path, item in known.items()}
         for path, sha256 in self._launch.published.told_hashes().items():
             stored.setdefault(path, []).append(sha256)
@@ -173,12 +174,8 @@ class Shipping:
 
     async def _store_list(self, manifest: OutputManifest) -> None:
         """It names the objects, should the database be lost with the machine."""
-        content = io.BytesIO(manifest.model_dump_json().encode())
-
-        async def source(size: int) -> bytes:
-            return content.read(size)
-
-        await self._services.objects.upload(self._list_key, len(content.getvalue()), source)
+        content = manifest.model_dump_json().encode()
+        await self._services.objects.upload(self._list_key, len(content), source_of(content))
 
     async def _delete(self, keys: list[str]) -> None:
         """Those that are deleted are taken out of `keys`. The rest wait for a later round."""
@@ -189,7 +186,7 @@ class Shipping:
             deleted.add(key)
 
         with trio.move_on_after(_TIDYING_SECONDS), contextlib.suppress(errors.ComputeUnavailable):
-            await for_each(keys, delete, inputs.TRANSFERS_AT_ONCE)
+            await for_each(keys, delete, TRANSFERS_AT_ONCE)
         keys[:] = [key for key in keys if key not in deleted]
 
 

@@ -6,6 +6,7 @@ from dataclasses import dataclass, field
 
 from gateway_client.contract import paths
 from gateway_client.contract.environments import InputObject, SkippedArtifact
+from runtime.agent.files.tools import DRAFT_PREFIX
 from runtime.operations import ScanEntry
 from supervisor.objects.settings import ObjectStorageSettings
 
@@ -13,7 +14,7 @@ from supervisor.objects.settings import ObjectStorageSettings
 EXCLUDED_NAMES = (
     *(".env", ".env.*", "*.pem", "*.key", "*.p12", "*.pfx", ".netrc", ".pypirc", ".npmrc"),
     *("id_rsa", "id_dsa", "id_ecdsa", "id_ed25519", ".ssh", ".aws", ".gnupg", ".kube"),
-    *(".git", ".git-credentials", ".hg", ".svn", ".exec-draft-*"),
+    *(".git", ".git-credentials", ".hg", ".svn", f"{DRAFT_PREFIX}*"),
     *(".venv", "venv", ".tox", ".nox", "node_modules", "site-packages", ".npm", ".conda"),
     *("__pycache__", "*.pyc", ".cache", ".mypy_cache", ".pytest_cache", ".ruff_cache"),
     ".ipynb_checkpoints",
