@@ -19,7 +19,7 @@ from supervisor.skills.grants import Grants
 from supervisor.tree import Supervisor
 from supervisor.workdirs.bridge import Bridge
 from supervisor.workdirs.errands import Errands
-from supervisor.workdirs.keeper import WorkdirKeeper
+from supervisor.workdirs.manager import WorkdirManager
 from supervisor.workdirs.quotas import Quotas
 
 
@@ -58,7 +58,7 @@ class ControlPlane:
         self.grants = Grants(services, self.registry)
         errands = Errands()
         quotas = Quotas(database, errands)
-        self.workdirs = WorkdirKeeper(services, quotas)
+        self.workdirs = WorkdirManager(services, quotas)
         self.bridge = Bridge(services, self.workdirs, quotas, errands)
         self.registry.observers.append(self.workdirs.note_change)
 

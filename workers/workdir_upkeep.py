@@ -5,14 +5,14 @@ import contextlib
 import trio
 
 from gateway_client.contract.errors import DatabaseUnavailable
-from supervisor.workdirs.keeper import WorkdirKeeper
+from supervisor.workdirs.manager import WorkdirManager
 
 INTERVAL_SECONDS = 60
 
 
-async def tend_workdirs(keeper: WorkdirKeeper) -> None:
+async def tend_workdirs(manager: WorkdirManager) -> None:
     while True:
         with contextlib.suppress(DatabaseUnavailable):
-            await keeper.tend()
+            await manager.tend()
         with trio.move_on_after(INTERVAL_SECONDS):
-            await keeper.needs_tending.wait()
+            await manager.needs_tending.wait()

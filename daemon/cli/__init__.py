@@ -183,11 +183,11 @@ def mcp(
 
     With EXECUTION_MCP_TOKEN set it needs no secret, and that token decides all but --env-file.
     """
-    from daemon.cli.mcp import run_bridge
+    from daemon.cli.mcp import run_stdio
 
     terms = _terms(resource_class, image, egress, allowed_hosts, sync_interval, plan)
     terms |= {"user_id": user, "thread_id": f"mcp_{secrets.token_hex(8)}"}
-    run_bridge(terms | {"max_runtime_seconds": max_runtime}, output, env_file)
+    run_stdio(terms | {"max_runtime_seconds": max_runtime}, output, env_file)
 
 
 @app.command()

@@ -27,7 +27,7 @@ from supervisor.objects.store import probe
 from supervisor.skills import library
 from supervisor.skills.library import SkillSettings
 from supervisor.workdirs.folder import WorkdirFolder
-from supervisor.workdirs.keeper import new_row
+from supervisor.workdirs.manager import new_row
 from supervisor.workdirs.settings import WorkdirSettings
 
 

@@ -25,8 +25,8 @@ def print_token(lifetime_seconds: int, terms: dict[str, Any], env_file: Path | N
         print(tokens.mint(secret, tokens.make_grant(lifetime_seconds, **terms)))
 
 
-def run_bridge(terms: dict[str, Any], output: Path | None, env_file: Path | None) -> None:
-    from daemon.mcp.bridge import serve_stdio
+def run_stdio(terms: dict[str, Any], output: Path | None, env_file: Path | None) -> None:
+    from daemon.mcp.stdio import serve_stdio
 
     with _exit_on_failure():
         environ = client_environ(env_file)

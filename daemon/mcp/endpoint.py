@@ -5,7 +5,6 @@ import secrets
 import time
 from functools import partial
 from typing import Any
-from weakref import WeakValueDictionary
 
 import structlog
 import trio
@@ -24,6 +23,7 @@ from gateway_client.contract.commands import RunOptions
 from gateway_client.contract.environments import State
 from gateway_client.contract.tokens import Grant
 from supervisor.control_plane import ControlPlane
+from supervisor.semaphores import KeyedSemaphores
 
 # A model reads all of it. One that wants more can ask.
 _DEFAULT_OUTPUT_BYTES = 2**15
@@ -37,7 +37,7 @@ class McpEndpoint:
         self._routes = routes
         self._manager = plane.manager
         self._output_bytes = min(_DEFAULT_OUTPUT_BYTES, plane.services.limits.max_output_bytes)
-        self._finding: WeakValueDictionary[str, trio.Lock] = WeakValueDictionary()
+        self._finding = KeyedSemaphores()
 
     async def serve(self, exchange: Exchange, grant: Grant, content: bytes) -> None:
         prefixes = [grant.artifact_prefix] if grant.artifact_prefix else []
@@ -115,7 +115,7 @@ class McpEndpoint:
 
     async def _running(self, grant: Grant, auth: Principal, added: dict[str, str]) -> str:
         prefix = _key_prefix(grant)
-        async with self._finding.setdefault(prefix, trio.Lock()):
+        async with self._finding[prefix]:
             if found := await self._newest(grant, include_finished=False):
                 if found.state == State.RUNNING:
                     return found.environment_id

@@ -33,7 +33,7 @@ from gateway_client.gateway.settings import GatewaySettings
 from gateway_client.gateway.turns import options as turn_options
 from gateway_client.gateway.turns.leases import Leases
 from gateway_client.gateway.turns.options import TurnOptions
-from gateway_client.gateway.turns.runner import Turns
+from gateway_client.gateway.turns.runner import TurnRunner
 from gateway_client.gateway.turns.turn import Turn, TurnResult
 from gateway_client.gateway.workdirs import ThreadWorkdirs
 from gateway_client.objects.store import Objects
@@ -64,7 +64,7 @@ class Gateway:
             self.database, settings, objects, shared_thread_owner=shared_thread_owner
         )
         self._billing: Billing | None = None
-        self._turns: Turns | None = None
+        self._turns: TurnRunner | None = None
         self._tasks: TaskGroup | None = None
         self._is_store_sound = False
         if settings.execution_service_url or settings.gateway_pricing_file.exists():
@@ -209,7 +209,7 @@ class Gateway:
         return await self._compute_side.leases.reconcile(self.billing.hold_prefix, live_threads)
 
     @property
-    def _compute_side(self) -> Turns:
+    def _compute_side(self) -> TurnRunner:
         if self._turns is None:
             raise ComputeUnavailable("compute is off, since EXECUTION_SERVICE_URL is not set")
         return self._turns
@@ -219,7 +219,7 @@ class Gateway:
             raise RuntimeError("turns run only inside `async with gateway.lifespan()`")
         return Scope(user_id, check_id("thread_id", thread_id), project_id)
 
-    def _connect(self, url: str, verify: ssl.SSLContext | bool) -> Turns:
+    def _connect(self, url: str, verify: ssl.SSLContext | bool) -> TurnRunner:
         settings = self.settings
         assert settings.execution_hmac_secret
         assert settings.execution_admin_token
@@ -232,7 +232,7 @@ class Gateway:
         closer = Closer(compute, self.storage, self.billing, self.counters, most_failures)
         lease = timedelta(seconds=settings.gateway_lease_seconds)
         leases = Leases(self.database, compute, self.counters, lease)
-        return Turns(self.database, closer, leases, blocking)
+        return TurnRunner(self.database, closer, leases, blocking)
 
     async def _report_faults(self) -> None:
         try:

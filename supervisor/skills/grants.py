@@ -7,10 +7,10 @@ from gateway_client.contract.skills import ListSkillsResponse, SkillChange
 from supervisor.environments.environment import Environment
 from supervisor.environments.registry import Registry
 from supervisor.environments.services import Services
+from supervisor.semaphores import KeyedSemaphores
 from supervisor.skills import library
 from supervisor.store import skills
 from supervisor.store.audit import Order
-from supervisor.turns import Turns
 
 _PATIENCE_SECONDS = 15
 _MAY_RUN_CODE = (State.CREATING, State.WARM_BINDING, State.RUNNING)
@@ -21,7 +21,7 @@ class Grants:
         self._database = services.database
         self._settings = services.skills
         self._registry = registry
-        self._turns = Turns()
+        self._turns = KeyedSemaphores()
 
     async def of_user(self, user_id: str) -> ListSkillsResponse:
         available = await trio.to_thread.run_sync(library.names, self._settings)

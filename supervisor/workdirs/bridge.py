@@ -26,10 +26,10 @@ from supervisor.environments.services import Services
 from supervisor.environments.streams import PART_BYTES, Receive, Send, pass_on
 from supervisor.environments.tools.files import decode_content
 from supervisor.objects.store import source_of
+from supervisor.semaphores import KeyedSemaphores
 from supervisor.store import skills, workdirs
-from supervisor.turns import Turns
 from supervisor.workdirs.errands import Errands
-from supervisor.workdirs.keeper import WorkdirKeeper
+from supervisor.workdirs.manager import WorkdirManager
 from supervisor.workdirs.quotas import Quotas
 from supervisor.workdirs.uploads import Draft
 
@@ -50,14 +50,14 @@ class Range:
 
 class Bridge:
     def __init__(
-        self, services: Services, keeper: WorkdirKeeper, quotas: Quotas, errands: Errands
+        self, services: Services, manager: WorkdirManager, quotas: Quotas, errands: Errands
     ) -> None:
         self._services = services
         self._limits = services.limits
-        self._keeper = keeper
+        self._manager = manager
         self._quotas = quotas
         self._errands = errands
-        self._keys = Turns()
+        self._keys = KeyedSemaphores()
         # Its own, so that a network file system that hangs does not take the database's threads.
         self._threads = trio.CapacityLimiter(_THREADS)
 
@@ -142,7 +142,7 @@ class Bridge:
     async def upload(
         self, user_id: str, request: contract.StreamWorkdirUploadRequest, receive: Receive
     ) -> files.UploadFileResponse:
-        folder = await self._keeper.find(user_id, request.workdir_id)
+        folder = await self._manager.find(user_id, request.workdir_id)
 
         draft = Draft(folder, request.path, request.overwrite)
 
@@ -165,7 +165,7 @@ class Bridge:
     async def delete_workdir_file(
         self, user_id: str, request: contract.DeleteWorkdirFileRequest
     ) -> files.DeleteFileResponse:
-        view = (await self._keeper.find(user_id, request.workdir_id)).view
+        view = (await self._manager.find(user_id, request.workdir_id)).view
         arguments = request.model_dump(include={"path", "recursive"})
 
         async def work() -> files.DeleteFileResponse:
@@ -177,7 +177,7 @@ class Bridge:
     async def hash_workdir_files(
         self, user_id: str, request: contract.HashWorkdirFilesRequest
     ) -> contract.HashWorkdirFilesResponse:
-        view = (await self._keeper.find(user_id, request.workdir_id)).view
+        view = (await self._manager.find(user_id, request.workdir_id)).view
         page = {"offset": request.offset, "limit": self._limits.max_results}
         found = await self._errands.run(user_id, view, "hash", {"path": paths.WORKSPACE, **page})
         return contract.HashWorkdirFilesResponse.model_validate(found)
@@ -187,7 +187,7 @@ class Bridge:
         if not paths.is_within(request.path, [paths.SKILLS]):
             if request.workdir_id is None:
                 raise errors.InvalidRequest(f"workdir_id: is needed for {request.path}")
-            return (await self._keeper.find(user_id, request.workdir_id)).view
+            return (await self._manager.find(user_id, request.workdir_id)).view
         granted = await self._services.database.transact_lightly(skills.granted, user_id)
         view = self._services.skills.view(list(granted))
         if not view.shows(request.path):

@@ -11,7 +11,7 @@ from gateway_client.contract.errors import ComputeUnavailable, ExecServiceError
 from runtime.agent.files import search
 from runtime.agent.files.unlinked import Unlinked
 from runtime.bundle import AGENT_COMMAND, agent_bundle
-from supervisor.turns import Turns
+from supervisor.semaphores import KeyedSemaphores
 
 # Going through a whole quota of small files.
 TREE_SECONDS = 3000
@@ -20,7 +20,7 @@ TREE_SECONDS = 3000
 class Errands:
     def __init__(self) -> None:
         # No one user can take every place.
-        self._of_user = Turns(at_once=2)
+        self._of_user = KeyedSemaphores(at_once=2)
         self._of_all = trio.Semaphore(8)
 
     async def run(

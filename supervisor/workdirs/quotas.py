@@ -7,9 +7,9 @@ from collections.abc import AsyncIterator
 from gateway_client.contract.paths import WORKSPACE
 from runtime.agent.disk import Allowance
 from runtime.agent.files import confine
+from supervisor.semaphores import KeyedSemaphores
 from supervisor.store import workdirs
 from supervisor.store.database import Database
-from supervisor.turns import Turns
 from supervisor.workdirs.errands import Errands
 from supervisor.workdirs.folder import WorkdirFolder
 
@@ -20,7 +20,7 @@ class Quotas:
     def __init__(self, database: Database, errands: Errands) -> None:
         self._database = database
         self._errands = errands
-        self._turns = Turns()
+        self._turns = KeyedSemaphores()
         self._allowances: dict[str, Allowance] = {}
         self._arriving: Counter[str] = Counter()
 

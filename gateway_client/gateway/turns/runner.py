@@ -46,7 +46,7 @@ class _Plan:
         return bool(self.workdir or self.resumed or self.options.get("keep_seconds"))
 
 
-class Turns:
+class TurnRunner:
     def __init__(
         self, database: Database, closer: Closer, leases: Leases, blocking: SyncComputeClient
     ) -> None:

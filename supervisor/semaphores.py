@@ -1,11 +1,11 @@
-"""Lets tasks take turns by a key, such as a user's id, and keeps nothing for keys at rest."""
+"""A semaphore for each key, such as a user's id. Nothing is kept for a key at rest."""
 
 from weakref import WeakValueDictionary
 
 import trio
 
 
-class Turns:
+class KeyedSemaphores:
     def __init__(self, at_once: int = 1) -> None:
         self._at_once = at_once
         self._in_use: WeakValueDictionary[object, trio.Semaphore] = WeakValueDictionary()

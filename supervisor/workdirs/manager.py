@@ -16,11 +16,11 @@ from runtime.parallel import for_each
 from supervisor import states
 from supervisor.digest import fingerprint_of
 from supervisor.environments.services import Services
+from supervisor.semaphores import KeyedSemaphores
 from supervisor.store import workdirs
 from supervisor.store.audit import Order
 from supervisor.store.rows import EnvironmentRow
 from supervisor.store.workdirs import WorkdirRow
-from supervisor.turns import Turns
 from supervisor.workdirs.folder import WorkdirFolder, require_present
 from supervisor.workdirs.quotas import Quotas
 from supervisor.workdirs.settings import WorkdirSettings
@@ -46,13 +46,13 @@ def new_row(
     )
 
 
-class WorkdirKeeper:
+class WorkdirManager:
     def __init__(self, services: Services, quotas: Quotas) -> None:
         self._database = services.database
         self._clock = services.clock
         self._settings = services.workdirs
         self._quotas = quotas
-        self._removals = Turns()
+        self._removals = KeyedSemaphores()
         self.needs_tending = trio.Event()
 
     async def create(self, user_id: str, request: CreateWorkdirRequest) -> WorkdirInfo:
