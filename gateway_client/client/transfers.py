@@ -22,6 +22,7 @@ from gateway_client.contract.errors import (
     ObjectStorageUnavailable,
     WrongFileType,
 )
+from gateway_client.objects.drafts import replacing
 from gateway_client.objects.store import Objects
 
 T = TypeVar("T")
@@ -75,22 +76,18 @@ class Transfers:
 
         def download(pair: tuple[Artifact, Path]) -> Path:
             artifact, target = pair
-            target.parent.mkdir(parents=True, exist_ok=True)
-            draft, digest = target.with_name(f".draft-{secrets.token_hex(8)}"), hashlib.sha256()
-
-            try:
-                with draft.open("xb") as file:
-                    for chunk in self._objects.read(artifact.object_key):
-                        file.write(chunk)
-                        digest.update(chunk)
-                        self._count("download", len(chunk), total)
+            digest = hashlib.sha256()
+            with replacing(target) as file:
+                for chunk in self._objects.read(artifact.object_key):
+                    file.write(chunk)
+                    digest.update(chunk)
+                    self._count("download", len(chunk), total)
                 if digest.hexdigest() != artifact.sha256:
                     raise ChecksumMismatch(f"the object {artifact.object_key} has changed")
                 if target.is_file():
-                    shutil.copymode(target, draft)
-                return draft.replace(target)
-            finally:
-                draft.unlink(missing_ok=True)
+                    file.flush()
+                    shutil.copymode(target, file.name)
+            return target
 
         return self._in_threads(download, zip(artifacts, targets, strict=True))
 

@@ -2,7 +2,6 @@
 
 import contextlib
 import os
-import secrets
 import shutil
 from collections.abc import Collection, Generator, Iterator
 from pathlib import Path
@@ -10,6 +9,7 @@ from typing import BinaryIO
 
 from gateway_client.contract.errors import FileNotFound, ObjectStorageUnavailable
 from gateway_client.contract.paths import check_object_key
+from gateway_client.objects.drafts import replacing
 from gateway_client.objects.store import CHUNK_BYTES
 
 
@@ -19,17 +19,10 @@ class DirectoryObjects:
 
     def put(self, key: str, content: BinaryIO) -> None:
         target = self._root / check_object_key(key)
-        draft = target.with_name(f".draft-{secrets.token_hex(8)}")
-        with _as_outage():
-            target.parent.mkdir(parents=True, exist_ok=True)
-            try:
-                with draft.open("xb") as file:
-                    shutil.copyfileobj(content, file, CHUNK_BYTES)
-                    file.flush()
-                    os.fsync(file.fileno())
-                draft.replace(target)
-            finally:
-                draft.unlink(missing_ok=True)
+        with _as_outage(), replacing(target) as file:
+            shutil.copyfileobj(content, file, CHUNK_BYTES)
+            file.flush()
+            os.fsync(file.fileno())
 
     def read(self, key: str) -> Generator[bytes, None, None]:
         path = self._root / check_object_key(key)

@@ -17,7 +17,6 @@ from gateway_client.contract.errors import (
     FileTooLarge,
     ObjectStorageUnavailable,
 )
-from gateway_client.database import locks
 from gateway_client.database.engine import Database
 from gateway_client.database.tables import files
 from gateway_client.objects.directory import DirectoryObjects
@@ -167,7 +166,7 @@ class Contents:
         moved = sa.update(files).where(files.c.file_id == record.file_id)
 
         def note(connection: sa.Connection) -> None:
-            locks.lock(connection, f"files:{record.owner_user_id}")
+            records.lock_owner(connection, record.owner_user_id)
             connection.execute(moved.values(storage_backend=self.settings.storage_backend))
 
         self.database.run(note)

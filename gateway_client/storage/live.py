@@ -9,7 +9,7 @@ from typing import Any
 import sqlalchemy as sa
 
 from gateway_client.contract.errors import Conflict, WrongFileMode
-from gateway_client.database import locks, tables
+from gateway_client.database import tables
 from gateway_client.storage import records
 from gateway_client.storage.places import Scope
 from gateway_client.storage.records import FileRecord
@@ -26,7 +26,7 @@ def binding(scope: Scope) -> sa.Select[Any]:
 
 def workdir_of(connection: sa.Connection, scope: Scope) -> str | None:
     """No activation can commit between this and the end of the transaction."""
-    locks.lock(connection, f"files:{scope.owner}")
+    records.lock_owner(connection, scope.owner)
     found: str | None = connection.scalar(binding(scope))
     return found
 

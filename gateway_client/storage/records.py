@@ -15,6 +15,7 @@ from typing import Any, Literal
 
 import sqlalchemy as sa
 
+from gateway_client.database import locks
 from gateway_client.database.tables import files
 from gateway_client.storage.places import Scope
 
@@ -68,6 +69,11 @@ class FileRecord:
 
 def new_file_id() -> str:
     return f"file_{secrets.token_hex(16)}"
+
+
+def lock_owner(connection: sa.Connection, owner: str) -> None:
+    """Until the transaction ends, nobody else who takes this changes the owner's files."""
+    locks.lock(connection, f"files:{owner}")
 
 
 def select(*conditions: sa.ColumnElement[bool]) -> sa.Select[Any]:

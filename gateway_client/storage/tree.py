@@ -14,7 +14,6 @@ import sqlalchemy as sa
 
 from gateway_client.contract import paths
 from gateway_client.contract.errors import FileExists, FileNotFound
-from gateway_client.database import locks
 from gateway_client.database.tables import files
 from gateway_client.storage import live, records
 from gateway_client.storage.places import Scope, conflict_path
@@ -37,7 +36,7 @@ class Tree:
         self, connection: sa.Connection, scope: Scope, now: datetime, near: str | None = None
     ) -> None:
         """With `near`, it knows only what bears on that one path."""
-        locks.lock(connection, f"files:{scope.owner}")
+        records.lock_owner(connection, scope.owner)
         self._connection = connection
         self._now = now
         self._by_path: dict[str, FileRecord] = {}
@@ -165,7 +164,7 @@ def place(connection: sa.Connection, change: Change, now: datetime, overwrite: b
 
 
 def remove(connection: sa.Connection, owner: str, file_id: str, now: datetime) -> None:
-    locks.lock(connection, f"files:{owner}")
+    records.lock_owner(connection, owner)
     is_it = (files.c.file_id == file_id) & (files.c.owner_user_id == owner) & _ACTIVE
     connection.execute(sa.update(files).where(is_it).values(status="deleted", updated_at=now))
 

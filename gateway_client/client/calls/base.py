@@ -1,11 +1,16 @@
 """What the client's groups of methods share."""
 
+import base64
+import hashlib
 from collections.abc import Callable, Mapping
+from io import BytesIO
+from pathlib import Path
 from typing import Any, TypeVar
 
 from gateway_client.client.handles import EnvironmentRef, Run, WorkdirRef
 from gateway_client.client.transport.session import ANSWER_SECONDS, ResponseT, Session
 from gateway_client.client.transport.streams import Stream
+from gateway_client.contract.files import UploadFileResponse
 from gateway_client.contract.tools import Tool
 
 T = TypeVar("T")
@@ -29,6 +34,25 @@ class ToolCalls:
     ) -> ResponseT:
         auth, named = _naming(target)
         return await self._session.call_tool(tool, auth | scope, {**named, **fields}, wait)
+
+    async def _upload(
+        self,
+        in_json: Tool[Any, UploadFileResponse],
+        streamed: Tool[Any, Any],
+        target: Target,
+        fields: Mapping[str, object],
+        content: bytes | Path,
+    ) -> UploadFileResponse:
+        """A stream needs a thread, which small content is not worth, so that goes in the JSON."""
+        if isinstance(content, Path):
+            return await self._stream(streamed, target, fields, Stream.upload_from, content)
+        if len(content) > STREAM_FROM_BYTES:
+            return await self._stream(streamed, target, fields, Stream.upload, BytesIO(content))
+        encoded = {
+            "content_base64": base64.b64encode(content).decode(),
+            "sha256": hashlib.sha256(content).hexdigest(),
+        }
+        return await self._call(in_json, target, {**fields, **encoded})
 
     async def _stream(
         self,

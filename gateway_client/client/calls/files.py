@@ -92,17 +92,9 @@ class FileCalls(ToolCalls):
     ) -> files.UploadFileResponse:
         """A local file, or more than 1 MiB of bytes, is streamed."""
         fields = {"remote_path": remote_path, "idempotency_key": idempotency_key}
-        if isinstance(content, Path):
-            return await self._stream(
-                tools.STREAM_UPLOAD, environment, fields, Stream.upload_from, content
-            )
-        if len(content) > STREAM_FROM_BYTES:
-            return await self._stream(
-                tools.STREAM_UPLOAD, environment, fields, Stream.upload, BytesIO(content)
-            )
-        fields["content_base64"] = base64.b64encode(content).decode()
-        fields["sha256"] = hashlib.sha256(content).hexdigest()
-        return await self._call(tools.UPLOAD_FILE, environment, fields)
+        return await self._upload(
+            tools.UPLOAD_FILE, tools.STREAM_UPLOAD, environment, fields, content
+        )
 
     async def download_file(
         self, environment: EnvironmentRef, remote_path: str, *, max_bytes: int | None = None

@@ -1,12 +1,10 @@
 """The client's tools for workdirs, their files and skills. None needs an environment."""
 
-import base64
-import hashlib
 from io import BytesIO
 from pathlib import Path
 from typing import BinaryIO
 
-from gateway_client.client.calls.base import STREAM_FROM_BYTES, ToolCalls
+from gateway_client.client.calls.base import ToolCalls
 from gateway_client.client.handles import NO_THREAD, Workdir, WorkdirRef
 from gateway_client.client.transfers import LocalPath
 from gateway_client.client.transport.session import TRANSFER_SECONDS
@@ -94,15 +92,10 @@ class WorkdirCalls(ToolCalls):
     ) -> files.UploadFileResponse:
         """An open file must be seekable, and is sent from its start."""
         fields = {"path": path, "overwrite": overwrite, "idempotency_key": idempotency_key}
-        tool = tools.STREAM_WORKDIR_UPLOAD
-        if isinstance(content, Path):
-            return await self._stream(tool, workdir, fields, Stream.upload_from, content)
-        if isinstance(content, bytes) and len(content) <= STREAM_FROM_BYTES:
-            fields["content_base64"] = base64.b64encode(content).decode()
-            fields["sha256"] = hashlib.sha256(content).hexdigest()
-            return await self._call(tools.UPLOAD_WORKDIR_FILE, workdir, fields)
-        source = BytesIO(content) if isinstance(content, bytes) else content
-        return await self._stream(tool, workdir, fields, Stream.upload, source)
+        in_json, streamed = tools.UPLOAD_WORKDIR_FILE, tools.STREAM_WORKDIR_UPLOAD
+        if isinstance(content, bytes | Path):
+            return await self._upload(in_json, streamed, workdir, fields, content)
+        return await self._stream(streamed, workdir, fields, Stream.upload, content)
 
     async def delete_workdir_file(
         self,

@@ -3,7 +3,6 @@
 import base64
 import hashlib
 import os
-import secrets
 import threading
 from collections.abc import Iterator, Mapping
 from concurrent.futures import CancelledError
@@ -15,6 +14,7 @@ from gateway_client.client.transport.session import ANSWER_SECONDS, Session
 from gateway_client.contract import files, tools
 from gateway_client.contract.errors import ChecksumMismatch
 from gateway_client.contract.tools import Tool
+from gateway_client.objects.drafts import replacing
 
 _BLOCK_BYTES = 2**20
 
@@ -90,14 +90,8 @@ class Stream:
         finish(session.with_retries(attempt))
 
     def download_to(self, target: Path) -> None:
-        target.parent.mkdir(parents=True, exist_ok=True)
-        draft = target.with_name(f".draft-{secrets.token_hex(8)}")
-        try:
-            with draft.open("xb") as file:
-                self.download(file)
-            draft.replace(target)
-        finally:
-            draft.unlink(missing_ok=True)
+        with replacing(target) as file:
+            self.download(file)
 
     def _blocks(self, source: BinaryIO, size: int) -> Iterator[bytes]:
         source.seek(0)
