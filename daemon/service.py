@@ -81,8 +81,14 @@ async def _assemble(
     objects = await stack.enter_async_context(open_object_store(config.object_storage))
     fleet = Fleet(database, await open_sites(stack, config, database, supervisor, is_dev))
     services = Services(
-        *(database, MeteredStore(objects), fleet, wall_clock),
-        *(config.limits, config.object_storage, config.workdirs, config.skills),
+        database,
+        MeteredStore(objects),
+        fleet,
+        wall_clock,
+        config.limits,
+        config.object_storage,
+        config.workdirs,
+        config.skills,
     )
     plane = ControlPlane(services, config.rules, supervisor)
     await plane.recover()
@@ -95,10 +101,11 @@ async def _assemble(
         admin_app(authenticator, plane, Backups(database, config.storage, wall_clock)),
         max_tool_body_bytes=config.limits.max_body_bytes,
     )
+    spares = Child("spares", partial(empty_pools_at_exit, plane.pools, plane.registry))
     # They stop from the bottom up, so requests drain while the control plane still works.
     children = [
         *children_of(plane),
-        *([Child("spares", partial(empty_pools_at_exit, plane.pools, plane.registry))] * is_dev),
+        *([spares] if is_dev else []),
         Child("http", partial(serve_http, edge, listening, config.server, tls)),
         Child("systemd", notify_systemd),
     ]

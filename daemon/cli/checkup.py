@@ -124,7 +124,8 @@ async def _check_cluster(report: _Report, config: Config, is_dev: bool) -> None:
         report.add("ok", subject, "NetworkPolicy is enforced: one sandbox could not call another")
     else:
         report.add(
-            *("warn" if is_dev else "FAIL", subject),
+            "warn" if is_dev else "FAIL",
+            subject,
             "NetworkPolicy is not enforced: one sandbox called another, so user code may reach"
             " anything in the cluster; install a network plugin that enforces it",
         )

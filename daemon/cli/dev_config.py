@@ -6,6 +6,8 @@ import secrets
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 
+from pydantic import SecretStr
+
 from daemon.cli.env_file import read_env_file
 from daemon.config import SECRET_VARIABLES, Config, Document, build_config
 from daemon.errors import ConfigError
@@ -68,14 +70,14 @@ def _client_variables(config: Config, url: str) -> Mapping[str, str]:
         "STORAGE_S3_ENDPOINT": storage.endpoint or "",
         "STORAGE_S3_BUCKET": storage.bucket or "",
         "STORAGE_S3_REGION": storage.region,
-        "STORAGE_S3_ACCESS_KEY": storage.access_key.get_secret_value()
-        if storage.access_key
-        else "",
-        "STORAGE_S3_SECRET_KEY": storage.secret_key.get_secret_value()
-        if storage.secret_key
-        else "",
+        "STORAGE_S3_ACCESS_KEY": _revealed(storage.access_key),
+        "STORAGE_S3_SECRET_KEY": _revealed(storage.secret_key),
         "STORAGE_S3_FORCE_PATH_STYLE": str(storage.force_path_style).lower(),
     }
+
+
+def _revealed(secret: SecretStr | None) -> str:
+    return secret.get_secret_value() if secret else ""
 
 
 def _quoted(value: str) -> str:

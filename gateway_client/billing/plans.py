@@ -85,7 +85,10 @@ class Subscription:
     def _post(self, minutes: int, reason: str) -> None:
         description = f"{reason}: {self.account.plan}, pricing {self.pricing.version}"
         accounts.post(
-            *(self.connection, self.account, "quota_grant", self.now),
+            self.connection,
+            self.account,
+            "quota_grant",
+            self.now,
             minutes=minutes,
             description=description,
         )

@@ -190,7 +190,10 @@ class Billing:
             if minutes < 0:
                 held.cut(-minutes)
             accounts.post(
-                *(connection, account, kind, held.now),
+                connection,
+                account,
+                kind,
+                held.now,
                 cash=cash,
                 minutes=minutes,
                 key=key,

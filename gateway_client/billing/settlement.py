@@ -85,7 +85,10 @@ def settle(
     connection.execute(sa.insert(usage_log), row)
     if amount:
         accounts.post(
-            *(connection, account, "compute_overtime", now),
+            connection,
+            account,
+            "compute_overtime",
+            now,
             cash=-amount,
             key=f"compute:{account.uid}:{record.thread_id}:{record.environment_id}",
             source_type="compute_usage",

@@ -100,7 +100,10 @@ class Closer:
         withdrawn = [] if record.artifacts_registered else record.withdrawn_artifact_ids
         try:
             outcome.files = await self.storage.register_artifacts(
-                *(record.user_id, record.thread_id, record.artifacts, deleted),
+                record.user_id,
+                record.thread_id,
+                record.artifacts,
+                deleted,
                 withdrawn_artifact_ids=withdrawn,
                 project_id=project_id if isinstance(project_id, str) else None,
             )

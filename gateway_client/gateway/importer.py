@@ -55,7 +55,10 @@ class Importer:
                 report.file_count = len(stored)
                 report.total_bytes = sum(each.size_bytes for each in stored)
             if remove_objects:
-                report.removed_count = self._remove_objects(dry_run) or report.file_count * dry_run
+                report.removed_count = self._remove_objects(dry_run)
+                if dry_run and not report.removed_count:
+                    # A dry run imports nothing, so the files that it would have are counted.
+                    report.removed_count = report.file_count
         return report
 
     def _preview(self) -> list[FileRecord]:
@@ -70,6 +73,7 @@ class Importer:
             name=scope.thread_id,
             idempotency_key=thread_key(database.installation_id, scope, "import"),
         )
+        # A file may be stored meanwhile. Activation then refuses, and the next round copies it.
         rounds_left = _ROUNDS
         while True:
             stored = self._stored()
@@ -94,13 +98,12 @@ class Importer:
         """Return how many files it copied."""
         present, wanted = self._hashes(staging), {each.logical_path for each in stored}
         folders = {folder for path in wanted for folder in paths.ancestors(path)}
-        # The top of all that is outdated, so that no empty folder stays in a file's way.
-        outdated = {
-            next(each for each in (*paths.ancestors(path)[1:], path) if each not in folders)
-            if path not in folders
-            else path
-            for path in present.keys() - wanted
-        }
+
+        def top_of(path: str) -> str:
+            """The highest place on its path with nothing wanted in it, so no empty folder stays."""
+            return next((each for each in paths.ancestors(path)[1:] if each not in folders), path)
+
+        outdated = {top_of(path) for path in present.keys() - wanted}
         for path in sorted(outdated):
             self.client.delete_workdir_file(staging, path, recursive=True)
 
@@ -133,7 +136,7 @@ class Importer:
                 return {each.path: each for each in found}
 
     def _remove_objects(self, dry_run: bool) -> int:
-        """Only activation makes a row `imported`."""
+        """A row is `imported` only once its copy is live, so no file's only copy is removed."""
         contents, files = self.contents, tables.files
         is_spent = self.scope.condition & files.c.status.in_(["imported", "orphan"])
         count = len(contents.find(records.select(is_spent)))

@@ -4,7 +4,7 @@ import contextlib
 import logging
 import os
 import ssl
-from collections.abc import AsyncIterator, Collection, Mapping
+from collections.abc import AsyncIterator, Collection, Iterator, Mapping
 from datetime import timedelta
 from typing import Any, Self, Unpack
 
@@ -28,7 +28,7 @@ from gateway_client.database.engine import Database
 from gateway_client.database.names import check_id
 from gateway_client.gateway.closing import Closer
 from gateway_client.gateway.counters import Counters
-from gateway_client.gateway.loops import repeat
+from gateway_client.gateway.loops import Loop, repeat
 from gateway_client.gateway.settings import GatewaySettings
 from gateway_client.gateway.turns import options as turn_options
 from gateway_client.gateway.turns.leases import Leases
@@ -111,7 +111,7 @@ class Gateway:
                 stack.callback(self._turns.blocking.close)
                 stack.push_async_callback(self.compute.close)
             await self._report_faults()
-            # It is left by hand, so that the application's own error comes out of no group.
+            # The group is never shown the application's error, which it would wrap in another.
             tasks = await anyio.create_task_group().__aenter__()
             stack.push_async_callback(tasks.__aexit__, None, None, None)
             stack.callback(tasks.cancel_scope.cancel)
@@ -132,18 +132,17 @@ class Gateway:
         """
         scope = self._scope(user_id, thread_id, options.get("project_id"))
         tasks, was_live = self._tasks, await self.storage.workdir_of(scope) is not None
-        turn_options.check(options, is_live := was_live or options.get("live", False))
+        is_live = was_live or options.get("live", False)
+        turn_options.check(options, is_live)
         assert tasks
         async with contextlib.AsyncExitStack() as stack:
             try:
                 await self.require_compute(needs_store=not is_live)
                 # A turn that is refused must not change the thread's mode.
-                if (
-                    is_live
-                    and not was_live
-                    and (why := (await self.billing.preflight(user_id)).reason)
-                ):
-                    raise ComputeQuotaExceeded(why)
+                if is_live and not was_live:
+                    quota = await self.billing.preflight(user_id)
+                    if quota.reason:
+                        raise ComputeQuotaExceeded(quota.reason)
                 workdir = await self.workdirs.open(user_id, thread_id) if is_live else None
                 running = self._compute_side.run(scope, workdir, tasks, options)
                 turn = await stack.enter_async_context(running)
@@ -247,22 +246,14 @@ class Gateway:
             except ComputeUnavailable as error:
                 log.warning("compute is unavailable for now: %s", error)
 
-    def _loops(self) -> list[tuple[Any, ...]]:
-        interval = self.settings.gateway_poll_seconds
-        loops: list[tuple[Any, ...]] = [
-            ("file cleanup", self.storage.clean_up, interval),
-            ("degraded sync", self.storage.recoveries.retry_due, interval),
-        ]
+    def _loops(self) -> Iterator[Loop]:
+        settings, interval = self.settings, self.settings.gateway_poll_seconds
+        yield Loop("file cleanup", self.storage.clean_up, interval)
+        yield Loop("degraded sync", self.storage.recoveries.retry_due, interval)
         if self._billing:
-            loops.append(("quota refresh", self._billing.refresh_quotas, _REFRESH_SECONDS))
+            yield Loop("quota refresh", self._billing.refresh_quotas, _REFRESH_SECONDS)
         if self._turns:
-            loops += [
-                (
-                    "lease renewal",
-                    self._turns.leases.renew,
-                    self.settings.gateway_lease_seconds / 4,
-                ),
-                ("reconciliation", self.reconcile, interval),
-                ("the poll of usage", self.poll, interval, True),
-            ]
-        return loops
+            leases = self._turns.leases
+            yield Loop("lease renewal", leases.renew, settings.gateway_lease_seconds / 4)
+            yield Loop("reconciliation", self.reconcile, interval)
+            yield Loop("the poll of usage", self.poll, interval, may_rest=True)

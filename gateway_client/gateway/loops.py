@@ -2,7 +2,7 @@
 
 import logging
 from collections.abc import Awaitable, Callable
-from typing import NoReturn
+from typing import NamedTuple, NoReturn
 
 import anyio
 
@@ -12,6 +12,15 @@ log = logging.getLogger(__name__)
 
 FAILURES_BEFORE_A_REST = 5
 REST_INTERVALS = 10
+
+
+class Loop(NamedTuple):
+    """The arguments of `repeat`."""
+
+    name: str
+    work: Callable[[], Awaitable[object]]
+    seconds: float
+    may_rest: bool = False
 
 
 async def repeat(
@@ -24,6 +33,7 @@ async def repeat(
             await work()
             failures = 0
         except Exception as error:
+            # No supervisor restarts this, and its error would end the application's lifespan.
             failures += 1
             log.error(
                 "%s failed: %s", name, error, exc_info=not isinstance(error, ExecServiceError)

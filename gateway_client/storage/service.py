@@ -184,8 +184,11 @@ class StorageService:
 
         def change(artifact: Artifact) -> tree.Change:
             new = self.contents.describe(
-                *(scope, storable(artifact.logical_path), "artifact"),
-                *(artifact.sha256, artifact.size_bytes),
+                scope,
+                storable(artifact.logical_path),
+                "artifact",
+                artifact.sha256,
+                artifact.size_bytes,
                 artifact_id=artifact.artifact_id,
             )
             return tree.Change(replace(new, object_key=artifact.object_key), artifact.file_id)

@@ -90,7 +90,9 @@ class Api:
         }
         async with contextlib.AsyncExitStack() as stack:
             response = await self._open(
-                *(stack, "GET", f"{self.namespace}/pods/{pod}/exec"),
+                stack,
+                "GET",
+                f"{self.namespace}/pods/{pod}/exec",
                 params={**query, "container": container, "command": command},
                 headers=headers,
             )

@@ -67,7 +67,7 @@ def _usable(found: client.Configuration, source: str) -> Credentials:
         "its proxy-url must begin with http:// or https://": found.proxy
         and not found.proxy.startswith(("http://", "https://")),
     }
-    for fault in (text for text, applies in faults.items() if applies):
+    if fault := next((text for text, applies in faults.items() if applies), None):
         raise OutOfReach(f"no Kubernetes credentials in {source}: {fault}")
     return Credentials(found.host, found.tls_server_name, found.proxy, authorization, _tls(found))
 

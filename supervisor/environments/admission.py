@@ -42,11 +42,12 @@ class Admission:
     def admit(
         self, transaction: Transaction, application: Application, may_claim: bool, now: datetime
     ) -> Admitted:
-        mount = None
         if earlier := _repeated(transaction, application):
             return earlier
+        mount = None
         if application.workdir_id:
             workdir = workdirs.owned(transaction, application.user_id, application.workdir_id)
+            # No mount can be added to a spare that is running.
             mount, may_claim = WorkdirFolder(self.workdirs, workdir).mount, False
         if joined := self._joined(transaction, application):
             return joined
@@ -63,7 +64,7 @@ class Admission:
         egress = need.egress.under(site.egress) if need.egress else site.egress
         launch = application.launch.model_copy(update={"egress": egress, "workdir": mount})
         budget, pool = application.budget_snapshot, self.pools.get(pool_key(site, need))
-        # A spare has the runtime's network or lacks it from its start.
+        # Whether a sandbox has the runtime's own network is fixed when it starts.
         may_claim &= egress.is_direct == site.egress.is_direct
 
         if spare := may_claim and pool and pool.claimable(load.spares, now):
@@ -107,7 +108,7 @@ class Admission:
             "image_ref": "image_ref" in given and need.image != row.image,
             "egress_policy": need.egress and not self._has_egress(transaction, row, need.egress),
         }
-        for name in filter(differences.get, differences):
+        if name := next(filter(differences.get, differences), None):
             raise errors.ScopeMismatch(
                 f"{name}: the scope's environment has another", environment_id=row.environment_id
             )

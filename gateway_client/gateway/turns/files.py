@@ -96,8 +96,10 @@ class TurnFiles:
         self, environment: EnvironmentRef, synced: SyncOutputsResponse
     ) -> list[FileRecord]:
         return await self.storage.register_artifacts(
-            *(environment.user_id, environment.thread_id),
-            *(synced.artifacts, synced.deleted_file_ids),
+            environment.user_id,
+            environment.thread_id,
+            synced.artifacts,
+            synced.deleted_file_ids,
             withdrawn_artifact_ids=synced.withdrawn_artifact_ids,
             project_id=self.project_id,
         )

@@ -108,7 +108,8 @@ class TurnRunner:
         if plan.resumed:
             return plan.resumed.kept.budget
         budget = await self.closer.billing.place_hold(
-            *(scope.owner, scope.thread_id),
+            scope.owner,
+            scope.thread_id,
             lease=self.leases.length,
             resource_class=options.get("resource_class", "small"),
             max_runtime_seconds=options.get("max_runtime_seconds"),
@@ -133,7 +134,9 @@ class TurnRunner:
         own_scope = thread_key(self._database.installation_id, scope, "thread")
         prefix = f"jobs/{key_segment(scope.thread_id)}/{hold_id}/artifacts/"
         sandbox = LazyEnvironment(
-            *(self.blocking, scope.owner, scope.thread_id),
+            self.blocking,
+            scope.owner,
+            scope.thread_id,
             input_objects=inputs,
             idempotency_key=hold_id,
             before_create=partial(self.leases.confirm, hold_id),

@@ -86,8 +86,12 @@ class Execution:
         job = shell_job(command, confine.resolve(cwd), {**self.variables, **variables})
         with self._counted():
             started = await self.background.start(
-                *(Command(job, may_write, run_id), stdin, keep_stdin_open),
-                *(timeout, max_output, reader_patience),
+                Command(job, may_write, run_id),
+                stdin,
+                keep_stdin_open,
+                timeout,
+                max_output,
+                reader_patience,
             )
         return await started.read(0, wait)
 

@@ -23,14 +23,13 @@ class SandboxTools:
         shipping: Shipping,
         deadline: object,
     ) -> None:
+        """`deadline` is the task's own family, with `extend_environment`."""
         self.shipping = shipping
         self.sandbox = sandbox
         self.commands = CommandTools(sandbox, limits, command_count)
         self.background = BackgroundTools(self.commands)
-        self._families = (
-            *(self.commands, FileTools(sandbox, limits), self.background),
-            *(SessionTools(self.commands), shipping, deadline),
-        )
+        files, sessions = FileTools(sandbox, limits), SessionTools(self.commands)
+        self._families = (self.commands, files, self.background, sessions, shipping, deadline)
 
     async def call(self, name: str, request: EnvironmentRequest) -> Any:
         family = next(each for each in self._families if hasattr(each, name))
