@@ -1,4 +1,7 @@
-"""The `exec-service` command. Each command imports its work late, so that the others start fast."""
+"""The `exec-service` command. Each command imports its work late, so that the others start fast.
+
+It may import every other package, and is the only one of the service's to use the client.
+"""
 
 import secrets
 from pathlib import Path

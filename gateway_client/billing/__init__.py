@@ -1,4 +1,7 @@
-"""Plans, free minutes, cash, and one charge for each environment. Its extra is `billing`."""
+"""Plans, free minutes, cash, and one charge for each environment. Its extra is `billing`.
+
+It may import `database` and `contract`, and never calls the service.
+"""
 
 from gateway_client.billing.accounts import Account
 from gateway_client.billing.holds import BudgetSnapshot, ComputeQuotaResult

@@ -1,1 +1,4 @@
-"""The Gateway's own database: PostgreSQL in production, SQLite when nothing is set up."""
+"""The Gateway's own database: PostgreSQL in production, SQLite when nothing is set up.
+
+It may import `contract`.
+"""

@@ -1,4 +1,7 @@
-"""A sandbox backend for LangChain's deepagents. It needs the `deepagents` extra."""
+"""A sandbox backend for LangChain's deepagents. It needs the `deepagents` extra.
+
+It may import `client` and `contract`.
+"""
 
 from gateway_client.deepagents.backend import ContainerSandboxBackend
 

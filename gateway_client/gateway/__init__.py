@@ -1,4 +1,8 @@
-"""Files, billing and compute put together: one object for a process, one block for a turn."""
+"""Files, billing and compute put together: one object for a process, one block for a turn.
+
+`lifespan` is that object, and `turns/` the block. Every usage record ends in `closing`. It may
+import `storage`, `billing` and all below them.
+"""
 
 from gateway_client.gateway.admin_routes import AdminRoutes
 from gateway_client.gateway.importer import ImportReport

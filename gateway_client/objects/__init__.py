@@ -1,1 +1,4 @@
-"""The Gateway's access to the object store. These calls block, and are made from threads."""
+"""The Gateway's access to the object store. These calls block, and are made from threads.
+
+It may import `contract`.
+"""
