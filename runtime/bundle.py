@@ -59,7 +59,7 @@ def agent_bundle() -> bytes:
 
 @cache
 def agent_version() -> str:
-    """By which an outdated spare is known."""
+    """A hash of the agent's code, so that a spare with older code is not handed out."""
     return hashlib.sha256(repr(sorted(_sources().items())).encode()).hexdigest()
 
 

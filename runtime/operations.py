@@ -34,7 +34,7 @@ class Configured(Busyness):
     commands_started: Annotated[int, Field(ge=0, lt=2**31)]
     is_halted: bool = False
     is_pristine: bool = False
-    """Until this call, if it asked."""
+    """It had been neither used nor given to a user. Set only if the call had `inspect`."""
 
 
 class Replayable(BaseModel):

@@ -14,6 +14,7 @@ T = TypeVar("T")
 
 @asynccontextmanager
 async def failing_together() -> AsyncIterator[trio.Nursery]:
+    """For parts of one job, which the block waits for. Of several refusals, the first is raised."""
     try:
         async with trio.open_nursery() as nursery:
             yield nursery
@@ -25,7 +26,7 @@ async def failing_together() -> AsyncIterator[trio.Nursery]:
 
 @asynccontextmanager
 async def in_background() -> AsyncIterator[trio.Nursery]:
-    """For tasks that end with the block. The block's own error comes out as itself."""
+    """For helpers, which are cancelled when the block ends. A lone error comes out as itself."""
     try:
         async with trio.open_nursery() as nursery:
             yield nursery

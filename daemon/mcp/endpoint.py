@@ -67,6 +67,7 @@ class McpEndpoint:
         except errors.ExecServiceError as error:
             result, fault = offer.failure(error, added), error
         except Exception:
+            # As at the HTTP edge: the caller gets a plain refusal, and the log the details.
             log.exception("an MCP call failed unexpectedly")
             fault = errors.InternalError("the service failed; its log has the details")
             result = offer.failure(fault)

@@ -42,6 +42,7 @@ async def serve_stdio(url: str, token: Callable[[], str], verify: ssl.SSLContext
             async with http, Client(streamable_http_client(url, http_client=http)) as service:
                 return await service.call_tool(name, arguments)
         except Exception:  # noqa: BLE001
+            # The SDK and its transport raise many kinds of error, some of them in groups.
             silence = f"no answer from the service at {url}; the call may or may not have run"
             return offer.failure(refusals[-1] if refusals else ComputeUnavailable(silence))
 

@@ -111,6 +111,7 @@ class Closer:
             # No fault of this record, so it does not bring giving up any nearer.
             raise
         except Exception as error:
+            # Any failure is counted, so that a record that can never be registered is charged.
             log.exception("the files of %s were not registered", record.environment_id)
             self.counters.artifact_registration_failures += 1
             outcome.problems.append(f"The results are stored, but not listed yet: {error}")

@@ -140,6 +140,7 @@ class Disk:
         # A walk that is under way may have passed what this caller wants counted.
         if area.measuring:
             await area.measuring
+        # One that began since then has not, so those who waited together share it.
         if area.measuring:
             await area.measuring
             return

@@ -102,6 +102,7 @@ class Agent:
         inspect: bool = False,
     ) -> Reply:
         execution = self._execution
+        # With `inspect`, a spare that was used takes none of this, and the daemon discards it.
         found = (await self._inspect(b""))[0] if inspect else {}
         if inspect and not found["is_pristine"]:
             return {"commands_started": 0, **found}, b""

@@ -66,7 +66,7 @@ class Environment:
         """Set by whoever just stored the row. A start that was interrupted is never resumed."""
         self.is_found_idle = False
         self.is_retry_due = False
-        # A new task cannot know what happened to the grants before it.
+        # It begins as stale, since the grants may have changed while no daemon was running.
         self.skill_changes, self.skill_changes_applied = 1, 0
         self.sandbox: Sandbox | None = None
         self.tools: SandboxTools | None = None
@@ -92,7 +92,10 @@ class Environment:
 
     @property
     def activity(self) -> EnvironmentRow:
-        """What may be saved now. After a crash, the agent says which open calls did start."""
+        """The row to save. Unanswered commands are left out, since they may not have started.
+
+        After a crash, the agent's own count says which of them did.
+        """
         row, unanswered = self.row, self.tools.commands.unanswered if self.tools else 0
         return row.model_copy(update={"command_count": row.command_count - unanswered})
 
@@ -154,7 +157,7 @@ class Environment:
         return self.skill_changes_applied < self.skill_changes
 
     async def until_at_rest(self) -> None:
-        """Wait until no stop and no cleanup is under way. One that has failed is not."""
+        """Wait until no stop and no cleanup is under way. A stop that has failed is over."""
         await self.until(
             lambda: (
                 self.state in (State.STOPPING_FAILED, *states.FINISHED)

@@ -144,7 +144,7 @@ class ResourceManager:
         return replace(admitted, row=row)
 
     async def _await_cleanup(self, application: Application) -> None:
-        """Most take a moment, and the caller need not hear of those."""
+        """Wait a moment for the scope's last cleanup, so that a quick one causes no refusal."""
         scope = (application.user_id, application.runtime_scope_id)
         for each in self._registry:
             if (each.stored_row.user_id, each.stored_row.runtime_scope_id) == scope:
@@ -180,7 +180,7 @@ class ResourceManager:
     async def _outcome(
         self, auth: Principal | None, environment_id: str
     ) -> DestroyEnvironmentResponse:
-        """It is always read back from the database, so every caller gets the same."""
+        """Read back from the database, so that a repeated destroy gets the same answer."""
         found, manifest = await self._database.transact(environments.with_manifest, environment_id)
         row = _owned(auth, found)
         if row.state != State.STOPPED:

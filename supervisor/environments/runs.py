@@ -28,7 +28,7 @@ from supervisor.store.database import Database
 from supervisor.store.rows import StopOrder
 
 _RETRIES_AT_ONCE = 16
-# The work belongs to the environment's own task, and goes on after this.
+# A retry is only waited for this long. The environment's own task goes on with it.
 _PATIENCE_SECONDS = 5
 
 log = structlog.get_logger()
@@ -61,7 +61,7 @@ class Runs:
         response = EndRunResponse(run_id=request.run_id, cancelled_run_ids=ending.cancelled)
         if row.state == State.RUNNING and row.pending_cleanup != "environment":
             assert environment
-            # If it is stopping by now, so are the commands.
+            # If the environment is stopping by now, that kills the commands.
             with contextlib.suppress(errors.EnvironmentNotRunning):
                 await self._cancel_commands(environment)
         elif ending.is_root:
@@ -82,7 +82,7 @@ class Runs:
         try:
             with trio.move_on_after(_PATIENCE_SECONDS):
                 if row.state != State.RUNNING:
-                    # Until its attempts are used up, its own task makes them.
+                    # While it has attempts left, its own task makes them on schedule.
                     if row.next_retry_at is None:
                         environment.retry_upload()
                 elif row.pending_cleanup == "environment":

@@ -1,4 +1,4 @@
-"""Granting and revoking. A user's changes take turns, each with its way into their environments."""
+"""Granting and revoking. Each of a user's changes waits to reach their environments, in turn."""
 
 import trio
 
@@ -38,7 +38,7 @@ class Grants:
             return await self._change(user_id, name, False, order)
 
     async def _change(self, user_id: str, name: str, is_granted: bool, order: Order) -> SkillChange:
-        """An environment that is not yet in the registry reads the grants later than this."""
+        """An environment that is not in the registry yet needs no waking: it will read these."""
         granted = await self._database.transact(skills.change, user_id, name, is_granted, order)
         own = [each for each in self._registry if each.stored_row.user_id == user_id]
         for environment in own:

@@ -47,7 +47,7 @@ class Projection:
                 await trio.sleep(_RETRY_SECONDS)
 
     async def has_nothing_to_do(self) -> bool:
-        """For a new environment. If so, it is current."""
+        """Whether a new environment's user has no skill. If so, it is marked as current."""
         environment, changes = self._environment, self._environment.skill_changes
         if self._settings.root:
             user_id = str(environment.stored_row.user_id)
@@ -76,7 +76,7 @@ class Projection:
         unsure = present | dict.fromkeys(changed, "")
         await database.transact(skills.save_projected, row.environment_id, unsure)
         async with self._sandbox.backend.writing_read_only(row.environment_id) as writer:
-            # First, so that a full disk, which refuses a grant, holds up no revocation.
+            # Revocations go first, so that a grant which a full disk refuses holds up none.
             for name in sorted(changed, key=wanted.__contains__):
                 await self._replace(writer, name, present.keys(), name in wanted)
         await database.transact(skills.save_projected, row.environment_id, wanted)

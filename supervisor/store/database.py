@@ -209,7 +209,7 @@ async def open_database(path: Path) -> AsyncIterator[Database]:
             connection.set_busy_timeout(_BUSY_MILLISECONDS)
             connection.pragma("journal_mode", "wal")
             connection.pragma("synchronous", "full")
-            # It runs on the event loop, so it leaves flushes, checkpoints and waiting to others.
+            # This one runs on the event loop, so it never flushes, checkpoints or waits for a lock.
             eager = stack.enter_context(closing(apsw.Connection(str(path))))
             eager.pragma("synchronous", "normal")
             eager.wal_autocheckpoint(0)

@@ -57,7 +57,7 @@ def parent_of_active(
 class Ending:
     row: EnvironmentRow
     is_root: bool
-    """And not one that was cleaned up long ago, whose caller has no more say."""
+    """False too for a root run that is already cleaned up, which may end nothing further."""
     cancelled: list[str] = field(default_factory=list)
     """The descendants that were still active."""
 

@@ -42,7 +42,7 @@ class Quotas:
             self._arriving[workdir_id] += size
         try:
             yield
-            # Others may have freed as much meanwhile, which would hide this from the estimate.
+            # Growth is estimated from the disk's free space, where others' deletions can hide this.
             allowance.used += size
         finally:
             self._arriving -= Counter({workdir_id: size})

@@ -41,7 +41,7 @@ class _Plan:
     resumed: Resumed | None = None
 
     @property
-    def sits(self) -> bool:
+    def takes_seat(self) -> bool:
         """Whether it has the thread's seat, and so the thread's runtime scope, to itself."""
         return bool(self.workdir or self.resumed or self.options.get("keep_seconds"))
 
@@ -102,8 +102,8 @@ class TurnRunner:
         try:
             plan.resumed = await self._keeping.resume(scope, options)
         except (errors.ScopeBusy, errors.ScopeCleanupPending):
-            # Otherwise it runs beside that one, in an environment of its own.
-            if plan.sits:
+            # A turn that needs no seat runs beside the one in it, in an environment of its own.
+            if plan.takes_seat:
                 raise
         if plan.resumed:
             return plan.resumed.kept.budget
@@ -121,7 +121,9 @@ class TurnRunner:
         scope, storage = plan.scope, self.closer.storage
         assert scope.thread_id
         workdir_id = plan.workdir.workdir_id if plan.workdir else None
-        await self._database.transact(seats.enter, scope, budget.hold_id, workdir_id, plan.sits)
+        await self._database.transact(
+            seats.enter, scope, budget.hold_id, workdir_id, plan.takes_seat
+        )
         if workdir_id:
             return []
         await storage.recoveries.retry_now(scope)
@@ -140,8 +142,8 @@ class TurnRunner:
             input_objects=inputs,
             idempotency_key=hold_id,
             before_create=partial(self.leases.confirm, hold_id),
-            is_exclusive=plan.sits,
-            runtime_scope_id=own_scope if plan.sits else hold_id,
+            is_exclusive=plan.takes_seat,
+            runtime_scope_id=own_scope if plan.takes_seat else hold_id,
             workdir_id=plan.workdir.workdir_id if plan.workdir else None,
             artifact_prefix=None if plan.workdir else prefix,
             max_runtime_seconds=budget.effective_max_runtime_seconds,
@@ -166,7 +168,7 @@ class TurnRunner:
                 else:
                     await self.leases.release(budget.hold_id)
             finally:
-                if plan.sits:
+                if plan.takes_seat:
                     await self._database.transact(seats.leave, budget.hold_id, kept, utc_now())
             result.kept_until = kept.until if kept else None
         except errors.ExecServiceError as error:

@@ -57,12 +57,12 @@ def take(
 
 
 def enter(
-    connection: sa.Connection, scope: Scope, hold_id: str, workdir_id: str | None, sits: bool
+    connection: sa.Connection, scope: Scope, hold_id: str, workdir_id: str | None, takes_seat: bool
 ) -> None:
-    """For every new hold. From here on that keeps an import from being activated."""
+    """For every new hold. After this check, the hold keeps an import from being activated."""
     if live.workdir_of(connection, scope) != workdir_id:
         raise ScopeBusy(f"the thread {scope.thread_id!r} has just changed its mode; begin again")
-    if sits:
+    if takes_seat:
         if _find(connection, scope):
             raise _busy(scope)
         thread = {"user_uid": scope.owner, "thread_id": scope.thread_id}

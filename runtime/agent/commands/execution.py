@@ -125,7 +125,7 @@ class Execution:
         return {**result, "disk_full": is_full}, data
 
     async def rehearse(self, _: bytes) -> Reply:
-        """While it waits for its user. A keeper's first command takes twice as long as its next."""
+        """Run an empty command in a spare, since a keeper's first takes twice as long."""
         with contextlib.suppress(errors.ExecServiceError, OSError), open(os.devnull, "r+b") as null:
             await self._disk.refresh()
             command = Command(shell_job(":", "/", {}), may_write=True)
@@ -143,7 +143,7 @@ class Execution:
         return [Output(self._loop), Output(self._loop)]
 
     def _tidy(self, stdin_fd: int, outputs: list[Output]) -> None:
-        """After the answer has gone, when nobody waits for it."""
+        """Put off until the answer has gone, so that the caller does not wait for it."""
         os.close(stdin_fd)
         for output in outputs:
             output.finish()

@@ -63,7 +63,7 @@ class View:
         return None
 
     def hand_over(self, new_folder: int) -> None:
-        """Make it the sandbox's, as what the agent makes is already."""
+        """Give it to the sandbox's user. Inside a sandbox, that user made it."""
 
 
 OWN = View()

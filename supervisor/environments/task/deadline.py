@@ -29,7 +29,10 @@ class Deadline:
     async def extend_environment(
         self, request: ExtendEnvironmentRequest
     ) -> ExtendEnvironmentResponse:
-        """Until the commit the later deadline holds, so nobody pays for time they did not get."""
+        """The deadline is raised before the row is stored, and lowered after.
+
+        So wherever this fails, nobody is billed for time that they did not get.
+        """
         services, environment = self._services, self._environment
         size = len(canonical_json(request.budget_snapshot))
         require_at_most("budget_snapshot", size, services.limits.max_command_bytes)
@@ -39,6 +42,7 @@ class Deadline:
             ceiling = max(services.limits.max_runtime_seconds, row.max_runtime_seconds)
             used = math.ceil(row.runtime_seconds(services.clock()))
             seconds = max(min(request.max_runtime_seconds, ceiling), used)
+            # The deadline that the row stands for, which is the one in force at the end.
             stored = self.scope.deadline
             wanted = stored + seconds - row.max_runtime_seconds
             try:
