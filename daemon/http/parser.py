@@ -53,8 +53,13 @@ class RequestParser:
 
     def on_header(self, name: bytes, value: bytes) -> None:
         # Those after the body are trailers, which must not pass for headers.
-        if not self._current.method:
-            self._current.headers.append((name.lower(), value.rstrip(b" \t")))
+        if self._current.method:
+            return
+        name, value = name.lower(), value.rstrip(b" \t")
+        if name == b"content-length":
+            # llhttp takes any number of leading zeros, and int() only so many digits.
+            value = value.lstrip(b"0") or b"0"
+        self._current.headers.append((name, value))
 
     def on_headers_complete(self) -> None:
         request, llhttp = self._current, self._llhttp
