@@ -25,8 +25,10 @@ def host_name(text: str) -> str | None:
 
 def _host_rule(text: str) -> str:
     text = text.strip()
-    with contextlib.suppress(ValueError):
-        return str(ipaddress.ip_network(text, strict=False))
+    # After a % comes an IPv6 zone, which may be any text and which matching would ignore.
+    if "%" not in text:
+        with contextlib.suppress(ValueError):
+            return str(ipaddress.ip_network(text, strict=False))
     wildcard = "*." if text.startswith("*.") else ""
     if name := host_name(text.removeprefix(wildcard)):
         return wildcard + name

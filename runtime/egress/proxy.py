@@ -141,7 +141,8 @@ def _parse_target(request: h11.Request) -> tuple[Host, int, str, str]:
     target, is_tunnel = request.target.decode(), request.method == b"CONNECT"
     with contextlib.suppress(ValueError):
         url = urlsplit(f"http://{target}" if is_tunnel else target, allow_fragments=False)
-        host, port = parse_host(url.hostname or ""), url.port if is_tunnel else url.port or 80
+        host = parse_host(url.hostname or "")
+        port = 80 if url.port is None and not is_tunnel else url.port
         if url.scheme == "http" and host and port:
             rest = target[len("http://") + len(url.netloc) :]
             return host, port, url.netloc.rpartition("@")[2], "/" + rest.removeprefix("/")

@@ -1,5 +1,6 @@
 from ipaddress import IPv6Address, ip_address
 
+import h11
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
@@ -8,7 +9,8 @@ from pydantic import TypeAdapter, ValidationError
 from gateway_client.contract.egress import HostRule
 from runtime.egress.addresses import kind_if_not_public
 from runtime.egress.policy import Egress, Hosts
-from runtime.egress.routes import parse_host
+from runtime.egress.proxy import _parse_target
+from runtime.egress.routes import Refusal, parse_host
 
 KINDS = {
     None: "1.1.1.1 8.8.8.8 172.32.0.1 100.128.0.1 198.20.0.1 2606:4700::1111 ::ffff:8.8.8.8",
@@ -57,6 +59,21 @@ def test_rules_are_read_as_people_type_them():
     for wrong in ("*", "pypi.org:443", "https://pypi.org", "10.0.0.0/33", "a.*.b", "a, b", "10.1"):
         with pytest.raises(ValidationError, match="no scheme, port or path"):
             rule(wrong)
+
+
+@pytest.mark.parametrize("rule", ["fe80::1%eth0", "fe80::1%a\nb", "fe80::%é/64"])
+def test_a_rule_has_no_zone(rule):
+    with pytest.raises(ValidationError, match="an address or a range"):
+        TypeAdapter(HostRule).validate_python(rule)
+
+
+def test_only_an_absent_port_is_taken_for_80():
+    def port_of(url):
+        return _parse_target(h11.Request(method="GET", target=url, headers=[("Host", "a")]))[1]
+
+    assert [*map(port_of, ["http://a.test", "http://a.test:/", "http://a.test:81"])] == [80, 80, 81]
+    with pytest.raises(Refusal):
+        port_of("http://a.test:0/")
 
 
 def test_a_list_matches_whole_labels_and_a_wildcard_only_what_is_below():
