@@ -10,14 +10,54 @@ from pydantic.json_schema import JsonSchemaMode, models_json_schema
 from gateway_client.contract.admin.routes import READY, ROUTES, Route
 from gateway_client.contract.auth import ADMIN_TOKEN_HEADER, AuthContext
 from gateway_client.contract.fields import ErrorResponse
-from gateway_client.contract.files import SIGNED_REQUEST_HEADER
-from gateway_client.contract.tools import DOWNLOADS, STREAMS, TOOLS, UPLOADS, Tool
+from gateway_client.contract.files import CONTENT_HASH_HEADER, SIGNED_REQUEST_HEADER
+from gateway_client.contract.tools import (
+    DOWNLOADS,
+    STREAM_DOWNLOAD,
+    STREAM_WORKDIR_DOWNLOAD,
+    STREAMS,
+    TOOLS,
+    UPLOADS,
+    Tool,
+)
+from gateway_client.contract.workdirs import FILE_SIZE_HEADER
 
 _DISTRIBUTION = "k8s-exec-service-mcp"
+_DOWNLOAD_HEADERS = {
+    STREAM_DOWNLOAD.path: (CONTENT_HASH_HEADER, {"type": "string", "pattern": "^[0-9a-f]{64}$"}),
+    STREAM_WORKDIR_DOWNLOAD.path: (FILE_SIZE_HEADER, {"type": "integer", "minimum": 0}),
+}
 
 
 def signed_name(tool: Tool[Any, Any]) -> str:
     return f"Signed{'Stream' * (tool in STREAMS)}{tool.name.title().replace('_', '')}"
+
+
+def _mcp_operation(error: dict[str, Any]) -> dict[str, Any]:
+    """Only JSON-RPC's envelope is described. The protocol defines what is in it."""
+
+    def message(*required: str, **fields: dict[str, Any]) -> dict[str, Any]:
+        properties = {"jsonrpc": {"const": "2.0"}, **fields}
+        return {"type": "object", "properties": properties, "required": ["jsonrpc", *required]}
+
+    def content(*schemas: dict[str, Any]) -> dict[str, Any]:
+        return {"content": {"application/json": {"schema": {"anyOf": [*schemas]}}}}
+
+    an_id, an_object = {"type": ["string", "integer"]}, {"type": "object"}
+    asked = message("method", id=an_id, method={"type": "string"}, params=an_object)
+    result = message("id", "result", id=an_id, result=an_object)
+    fault = message("error", error=an_object | {"required": ["code", "message"]})
+    return {
+        "operationId": "mcp",
+        "summary": "The Model Context Protocol, over HTTP.",
+        "security": [{"mcpToken": []}],
+        "requestBody": {"required": True, **content(asked)},
+        "responses": {
+            "200": {"description": "The answer to a request.", **content(result, fault)},
+            "202": {"description": "A notification was taken."},
+            "default": {"description": "Refused.", **content(error, fault)},
+        },
+    }
 
 
 @cache
@@ -69,7 +109,8 @@ def openapi_document() -> dict[str, Any]:
         if route.method == "POST" and in_body:
             needed = [name for name in schema.get("required", ()) if name in in_body]
             body = schema | {"properties": in_body, "required": needed}
-            described["requestBody"] = {"content": {"application/json": {"schema": body}}}
+            in_json = {"application/json": {"schema": body}}
+            described["requestBody"] = {"required": bool(needed), "content": in_json}
         return described
 
     paths: dict[str, Any] = {
@@ -93,7 +134,9 @@ def openapi_document() -> dict[str, Any]:
         paths[tool.path] = {"post": upload | {"parameters": parameters, "requestBody": raw}}
     for tool in DOWNLOADS:
         download = operation(f"stream_{tool.name}", tool.description, ErrorResponse)
-        download["responses"]["200"] = {"description": "The file.", **raw}
+        name, value = _DOWNLOAD_HEADERS[tool.path]
+        headers = {name: {"required": True, "schema": value}}
+        download["responses"]["200"] = {"description": "The file.", "headers": headers, **raw}
         asked = {"required": True, **content(signed[tool.path], "validation")}
         paths[tool.path] = {"post": download | {"requestBody": asked}}
     paths |= {route.path: {route.method.lower(): route_operation(route)} for route in ROUTES}
@@ -104,13 +147,7 @@ def openapi_document() -> dict[str, Any]:
     paths["/metrics"] = {"get": {"operationId": "metrics", "responses": {"200": text}}}
     page = {"description": "The operator's page.", "content": {"text/html": {}}}
     paths["/console"] = {"get": {"operationId": "console", "responses": {"200": page}}}
-    paths["/mcp"] = {
-        "post": {
-            "operationId": "mcp",
-            "security": [{"mcpToken": []}],
-            "responses": {"200": {"description": "The Model Context Protocol, over HTTP."}},
-        }
-    }
+    paths["/mcp"] = {"post": _mcp_operation(references[ErrorResponse, "serialization"])}
     bearer = {"type": "http", "scheme": "bearer"}
     token = {"type": "apiKey", "in": "header", "name": ADMIN_TOKEN_HEADER}
     return {
