@@ -34,8 +34,9 @@ _ANSWERS = {
 }
 SEEDS = [
     bytes([3, _OPERATIONS.index(operation)])
-    + f'21{answer}\n30{{"code":"FileNotFound","error":"x"}}\n22{answer}'.encode()
+    + f'21{answer}\n{kind}0{{"code":"FileNotFound","error":"x"}}\n22{answer}'.encode()
     for operation, answer in _ANSWERS.items()
+    for kind in (frames.ERROR, frames.REQUEST)
 ]
 WORDS = [
     *(f'"{code}"'.encode() for code in ERRORS_BY_CODE),
@@ -49,7 +50,7 @@ def _stream_of(lines: bytes) -> bytes:
         if line.startswith(b"!") or len(line) < 2:
             stream += line[1:]
         else:
-            stream += frames.Frame(line[0] % 16, line[1] % 16, line[2:], line[:2]).encode()
+            stream += frames.Frame(line[0] % 4, line[1] % 4, line[2:], line[:2]).encode()
     return stream
 
 
