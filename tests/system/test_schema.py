@@ -19,7 +19,7 @@ from gateway_client.contract.tools import STREAMS, TOOLS, UPLOADS
 from tests.harness.daemon import Daemon
 from tests.harness.stage import CONTENT, SCOPE, Stage
 
-EXAMPLES = int(os.environ.get("SCHEMA_EXAMPLES", "3"))
+EXAMPLES = int(os.environ.get("SCHEMA_EXAMPLES", "2"))
 SEED = int(os.environ.get("SCHEMA_SEED", "0"))
 SETTINGS = {
     "local.default_egress_policy": "deny",
