@@ -66,7 +66,7 @@ class Gateway:
         self._billing: Billing | None = None
         self._turns: TurnRunner | None = None
         self._tasks: TaskGroup | None = None
-        self._is_store_sound = False
+        self._is_store_sound = self._can_settle = False
         if settings.execution_service_url or settings.gateway_pricing_file.exists():
             self._billing = Billing(self.database, Pricing.load(settings.gateway_pricing_file))
         if settings.execution_service_url:
@@ -187,6 +187,12 @@ class Gateway:
             self._is_store_sound = True
         if await compute.check_ready():
             counters.ready_checks_passed += 1
+            self._can_settle = self._can_settle or await compute.check_poll_available()
+            if not self._can_settle:
+                raise ComputeUnavailable(
+                    "usage cannot be read, so a turn would get no files and no charge;"
+                    " check EXECUTION_ADMIN_TOKEN"
+                )
             return
         counters.ready_checks_failed += 1
         if await compute.check_health():
@@ -201,6 +207,7 @@ class Gateway:
             return await self._compute_side.closer.poll()
         except ExecServiceError:
             self.counters.poll_failures += 1
+            self._can_settle = False
             raise
 
     async def reconcile(self, live_threads: Collection[str] | None = None) -> list[str]:

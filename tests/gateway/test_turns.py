@@ -125,6 +125,7 @@ async def test_without_compute_the_gateway_starts_and_runs_nothing(running, offl
         ({"EXECUTION_SERVICE_URL": f"http://127.0.0.1:{free_port()}"}, "does not answer"),
         ({"STORAGE_BACKEND": "local"}, "STORAGE_BACKEND is local"),
         ({"STORAGE_S3_BUCKET": "absent"}, "object store"),
+        ({"EXECUTION_ADMIN_TOKEN": "not the service's own"}, "EXECUTION_ADMIN_TOKEN"),
     ]:
         async with running(**changes) as gateway:
             with pytest.raises(errors.ComputeUnavailable, match=cause):
