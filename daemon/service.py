@@ -79,6 +79,10 @@ async def _assemble(
     database = await stack.enter_async_context(open_database(config.storage.path))
     listening = stack.enter_context(bind(config.server))
     objects = await stack.enter_async_context(open_object_store(config.object_storage))
+    if complaint := await exposure_of(objects, config.object_storage):
+        if not is_dev:
+            raise ConfigError(complaint)
+        log.warning(complaint, operation="startup")
     fleet = Fleet(database, await open_sites(stack, config, database, supervisor, is_dev))
     services = Services(
         database,
@@ -110,6 +114,21 @@ async def _assemble(
         Child("systemd", notify_systemd),
     ]
     return children, url_of(listening, config.server)
+
+
+async def exposure_of(store: ObjectStore, settings: ObjectStorageSettings) -> str | None:
+    """User code can reach a public bucket, and with it other users' files."""
+    if settings.backend != "s3" or settings.allow_anonymous:
+        return None
+    from supervisor.objects.s3 import S3Store
+
+    assert isinstance(store, S3Store)
+    if not (rights := await store.anonymous_rights(settings.artifact_prefix)):
+        return None
+    return (
+        f"anyone may {' and '.join(rights)} objects in the bucket {settings.bucket};"
+        " make it private, or set object_storage.allow_anonymous"
+    )
 
 
 @asynccontextmanager

@@ -14,7 +14,7 @@ from daemon.cli.dev_config import dev_config
 from daemon.config import Config, load_config
 from daemon.errors import ConfigError
 from daemon.logs import LogSettings, configure_logs
-from daemon.service import open_object_store
+from daemon.service import exposure_of, open_object_store
 from daemon.sites import kubernetes_backend, open_local, unenforced_limits
 from gateway_client.contract.errors import ExecServiceError
 from gateway_client.contract.workdirs import CreateWorkdirRequest
@@ -154,6 +154,8 @@ async def _check_store(report: _Report, config: Config) -> None:
     try:
         async with open_object_store(storage) as store:
             await probe(store, storage.artifact_prefix)
+            if complaint := await exposure_of(store, storage):
+                report.add("FAIL", "store", complaint)
     except ExecServiceError as error:
         mend = {
             "s3": "check object_storage.endpoint and the keys, and that the bucket exists",

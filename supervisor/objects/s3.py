@@ -4,6 +4,7 @@ import contextlib
 import io
 import random
 import re
+import secrets
 import ssl
 from collections.abc import AsyncIterator, Iterator
 from typing import Any
@@ -27,6 +28,7 @@ _MAX_PARTS = 10_000
 _PARTS_IN_MEMORY = 6
 _PARTS_OF_ONE_FILE = 3
 _ATTEMPTS, _CONNECTIONS = 3, 64
+_TRIAL_SECONDS = 5
 _ERROR_CODE = re.compile(rb"<Code>([\w.]{1,100})</Code>")
 
 
@@ -73,6 +75,23 @@ class S3Store:
     async def delete(self, key: str) -> None:
         with _as_outage():
             await self._client.delete_object(Bucket=self._bucket, Key=key)
+
+    async def anonymous_rights(self, prefix: str) -> list[str]:
+        """Which of `read` and `write` need no credentials. A store that is down shows none."""
+        key, rights = f"{prefix}.probe-{secrets.token_hex(8)}", list[str]()
+        target = {"Bucket": self._bucket, "Key": key}
+        with (
+            trio.move_on_after(_TRIAL_SECONDS),
+            contextlib.suppress(ObjectStorageUnavailable),
+            _as_outage(),
+        ):
+            await self._client.put_object(**target, Body=b"")
+            url = (await self._client.generate_presigned_url("get_object", target)).split("?")[0]
+            for right, method in (("read", "GET"), ("write", "PUT")):
+                if (await self._http.request(method, url)).is_success:
+                    rights.append(right)
+            await self.delete(key)
+        return rights
 
     async def _get(self, key: str) -> httpx2.Response:
         """botocore only signs it. Its own call costs far more, which many small inputs feel."""

@@ -24,6 +24,8 @@ class ObjectStorageSettings(Settings):
     """With both keys unset, the usual AWS sources of credentials are used."""
     secret_key: SecretStr | None = None
     force_path_style: bool = True
+    allow_anonymous: bool = False
+    """Let `serve` start though the bucket gives or takes objects without credentials."""
     artifact_prefix: KeyPrefix = "jobs/"
     """Holds the artifacts of environments that name no prefix, and the readiness probe's object."""
     max_input_object_bytes: Size = size(1, GiB)
