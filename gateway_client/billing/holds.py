@@ -59,6 +59,8 @@ class BudgetSnapshot(Prices):
     requested_max_runtime_seconds: int | None
     plan_hard_max_runtime_seconds: int
     effective_max_runtime_seconds: int
+    max_runtime_seconds_source: str | None = None
+    """The limit that was least at the latest preflight: `requested`, `plan` or `balance`."""
     project_id: str | None = None
 
 
@@ -98,6 +100,7 @@ def budget(
     if not quota.quota_ok:
         raise ComputeQuotaExceeded(str(quota.reason))
     ceiling = pricing.plan(quota.plan).max_runtime_seconds
+    seconds, source = _least(requested_seconds, ceiling, quota.affordable_runtime_seconds)
     return BudgetSnapshot(
         hold_id=hold_id,
         plan=quota.plan,
@@ -109,10 +112,15 @@ def budget(
         affordable_runtime_seconds=quota.affordable_runtime_seconds,
         requested_max_runtime_seconds=requested_seconds,
         plan_hard_max_runtime_seconds=ceiling,
-        effective_max_runtime_seconds=min(
-            requested_seconds or ceiling, ceiling, quota.affordable_runtime_seconds
-        ),
+        effective_max_runtime_seconds=seconds,
+        max_runtime_seconds_source=source,
     )
+
+
+def _least(requested: int | None, ceiling: int, affordable: int) -> tuple[int, str]:
+    limits = [(requested, "requested"), (ceiling, "plan"), (affordable, "balance")]
+    given = [(seconds, name) for seconds, name in limits if seconds is not None]
+    return min(given, key=lambda limit: limit[0])
 
 
 def place(
@@ -154,7 +162,7 @@ def extend(
         cash,
         key=lambda minutes: worst_cost([*claims.values(), replace(own, minutes=minutes)], free),
     )
-    granted = min(used + seconds, used + ceiling, affordable)
+    granted, source = _least(used + seconds, used + ceiling, affordable)
     if granted <= earlier.effective_max_runtime_seconds:
         raise ComputeQuotaExceeded(
             f"the {plan} plan allows a turn {ceiling} s, and the balance covers {affordable} s"
@@ -167,6 +175,7 @@ def extend(
         "requested_max_runtime_seconds": seconds,
         "plan_hard_max_runtime_seconds": ceiling,
         "effective_max_runtime_seconds": granted,
+        "max_runtime_seconds_source": source,
     }
     return earlier.model_copy(update=changes)
 

@@ -58,6 +58,18 @@ async def test_a_turn_gets_the_least_of_what_it_asks_the_plan_allows_and_the_use
         await seconds("new")
 
 
+async def test_a_snapshot_says_which_limit_set_the_deadline(billing):
+    await billing.change_plan("ada", "pro")
+    await billing.change_plan("bob", "tiny")
+    for user, asked, source in [
+        ("ada", 90, "requested"),
+        ("ada", None, "plan"),
+        ("bob", 900, "balance"),
+    ]:
+        budget = await billing.place_hold(user, "t1", lease=LEASE, max_runtime_seconds=asked)
+        assert budget.model_dump(mode="json")["max_runtime_seconds_source"] == source
+
+
 async def test_two_turns_cannot_spend_one_balance(billing):
     await billing.change_plan("ada", "tiny")
     await billing.top_up("ada", "0.10", idempotency_key="k")
