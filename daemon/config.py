@@ -91,7 +91,7 @@ class Config(Settings):
 
     @property
     def catalogue(self) -> Catalogue:
-        return Catalogue(self.resource_classes, self.images)
+        return Catalogue(self.resource_classes, self.images, self.kubernetes.pods)
 
     @property
     def rules(self) -> Rules:

@@ -75,6 +75,8 @@ class Need:
 class Catalogue:
     resource_classes: Mapping[str, ResourceClass]
     images: ImageSettings
+    pods: PodOptions
+    """What each class's own `kubernetes` adds to."""
 
     @property
     def images_by_name(self) -> dict[str, str]:

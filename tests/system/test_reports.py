@@ -10,15 +10,17 @@ from tests.harness.requests import refusal
 CLASSES = {
     "small": {},
     "paid": {"cpu": 2, "memory": "3Gi", "plans": ["pro", "max"]},
-    "far": {"backends": ["kubernetes"]},
+    "far": {"backends": ["kubernetes"], "kubernetes": {"node_selector": {"pool": "gpu"}}},
 }
+PODS = {"node_selector": {"zone": "a"}, "tolerations": [{"key": "gpu", "operator": "Exists"}]}
 PAID = {"resource_class": "paid", "budget_snapshot": {"plan": "pro"}}
 
 
 @pytest.fixture(scope="module")
 def service():
     """Ada has ended two environments, and Bob has ended one and is using another."""
-    with Daemon(settings={"resource_classes": CLASSES, "warm_pools.enabled": False}) as daemon:
+    settings = {"resource_classes": CLASSES, "kubernetes.pods": PODS, "warm_pools.enabled": False}
+    with Daemon(settings=settings) as daemon:
         for user, thread, options in [("ada", "t1", {}), ("ada", "t2", PAID), ("bob", "t2", {})]:
             daemon.client.destroy_environment(daemon.create(user, thread, **options))
         daemon.create("bob", "t3", **PAID)
@@ -58,6 +60,12 @@ def test_classes_are_shown_with_their_limits_plans_and_backends(service):
         ("paid", 2, 3, ["max", "pro"], ["local"]),
         ("small", 1, 2, None, ["local"]),
     ]
+
+
+def test_a_class_is_shown_with_the_nodes_that_its_pods_go_to(service):
+    far, _, small = service.client.admin(routes.RESOURCE_CLASSES).resource_classes
+    assert (far.node_selector, small.node_selector) == ({"zone": "a", "pool": "gpu"}, {"zone": "a"})
+    assert far.tolerations == PODS["tolerations"]
 
 
 def test_the_counts_agree_with_what_happened(service):

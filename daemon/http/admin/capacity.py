@@ -28,6 +28,10 @@ class CapacityRoutes:
 
     async def resource_classes(self, _: AdminRequest, __: Order) -> models.ResourceClassList:
         catalogue = self._plane.catalogue
+        pods = {
+            name: each.kubernetes.over(catalogue.pods).model_dump(by_alias=True, exclude_none=True)
+            for name, each in catalogue.resource_classes.items()
+        }
         described = [
             models.ResourceClassDetail(
                 name=name,
@@ -38,6 +42,8 @@ class CapacityRoutes:
                 gpus=each.gpus,
                 plans=None if each.plans is None else sorted(each.plans),
                 backends=[site.backend_id for site in self._fleet if self._runs(site, name)],
+                node_selector=pods[name]["node_selector"],
+                tolerations=pods[name]["tolerations"],
             )
             for name, each in catalogue.resource_classes.items()
         ]

@@ -27,6 +27,10 @@ class ResourceClassDetail(ResponseModel):
     """Null where it is open to all."""
     backends: list[str]
     """The ids of the backends that can run it."""
+    node_selector: dict[str, str] = Field(default_factory=dict)
+    """That of its Pods."""
+    tolerations: list[dict[str, str | int]] = Field(default_factory=list)
+    """The same."""
 
 
 class ResourceClassList(AdminResponse):
