@@ -62,10 +62,16 @@ class KubernetesBackend:
         if not self._has_access:
             await prerequisites.require_access(self._api, self._settings)
             self._has_access = True
-        await prerequisites.require_guards(self._api, self._settings)
-        pods = self.pods.seen.values()
-        unplaced = sum(bool(each.awaits_node) for each in pods)
-        return {"namespace": self._settings.namespace, "pods": len(pods), "unscheduled": unplaced}
+        quotas = await prerequisites.require_guards(self._api, self._settings)
+        pods = self.pods.seen
+        unplaced = [(name, each.awaits_node) for name, each in pods.items() if each.awaits_node]
+        facts: dict[str, str | int] = {"namespace": self._settings.namespace}
+        facts |= {"pods": len(pods), "unscheduled": len(unplaced), **quotas}
+        for name, why in unplaced[:1]:
+            facts["waiting"] = told = f"{name}: {why}"
+            with trio.move_on_after(1):
+                facts["waiting"] = await self.pods.with_events(name, told)
+        return facts
 
     async def fingerprint(self, image: str) -> str:
         """The cluster does not say what a tag stands for, so a moved tag goes unnoticed."""

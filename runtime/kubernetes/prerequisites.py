@@ -39,7 +39,8 @@ async def require_access(api: Api, settings: KubernetesSettings) -> None:
         raise Unprepared(f"the namespace {namespace} has no ServiceAccount {account}; {_MEND}")
 
 
-async def require_guards(api: Api, settings: KubernetesSettings) -> None:
+async def require_guards(api: Api, settings: KubernetesSettings) -> dict[str, str]:
+    """Return how much of each quota is used."""
     namespace = settings.namespace
     paths = {
         "ResourceQuota": f"{api.namespace}/resourcequotas",
@@ -55,6 +56,13 @@ async def require_guards(api: Api, settings: KubernetesSettings) -> None:
                 f"the LimitRange {each['metadata']['name']} limits ephemeral-storage, which would"
                 " evict Pods with their outputs; remove that, since the disk quota does its job"
             )
+    use = {}
+    for quota in found["ResourceQuota"]:
+        status = quota.get("status", {})
+        for resource, most in status.get("hard", {}).items():
+            used = status.get("used", {}).get(resource, "?")
+            use[f"quota {quota['metadata']['name']} {resource}"] = f"{used} of {most}"
+    return use
 
 
 async def _is_allowed(api: Api, namespace: str, verb: str, resource: str) -> bool:
