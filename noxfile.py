@@ -29,15 +29,8 @@ KUBERNETES_LANES = [
     ["tests/kubernetes", "--ignore=tests/kubernetes/test_pods.py"],
 ]
 SHELL_SCRIPTS = [
-    *(
-        ".ci/run",
-        "scripts/bench-peers",
-        "scripts/build-image",
-        "scripts/demo",
-        "scripts/example-gateway",
-    ),
-    *glob("scripts/test*"),
-    *glob("scripts/*.sh"),
+    ".ci/run",
+    *(each for each in glob("scripts/*") if not each.endswith((".py", "__pycache__"))),
     *glob("deploy/*/*.sh"),
 ]
 
@@ -117,6 +110,12 @@ def soak(session: nox.Session) -> None:
 def docs(session: nox.Session) -> None:
     """Write the reference pages again from the models."""
     session.run("python", "-m", "scripts.reference")
+
+
+@nox.session
+def pin(session: nox.Session) -> None:
+    """Pin new public names, and store a sample of a new format version. It needs root."""
+    session.run("python", "-m", "tests.promises")
 
 
 @nox.session

@@ -13,7 +13,7 @@ if TYPE_CHECKING:
     from gateway_client.storage.contents import Contents
 
 
-def main() -> None:
+def argument_parser() -> argparse.ArgumentParser:
     parser = argparse.ArgumentParser(prog="exec-gateway", description=__doc__)
     commands = parser.add_subparsers(dest="command", required=True)
     commands.add_parser("migrate", help="make or upgrade the tables, as every start does")
@@ -28,7 +28,11 @@ def main() -> None:
     move.add_argument(
         "--remove-objects", action="store_true", help="once it is live, delete the stored copies"
     )
-    arguments = parser.parse_args()
+    return parser
+
+
+def main() -> None:
+    arguments = argument_parser().parse_args()
     try:
         if arguments.command == "import":
             is_done = _import(arguments.folder, arguments.dry_run)
@@ -44,13 +48,14 @@ def main() -> None:
 
 
 def _open() -> "Contents":
-    from gateway_client.client.environ import objects_from
+    from gateway_client.client.environ import objects_from, without_returns
     from gateway_client.database.engine import Database
     from gateway_client.gateway.settings import GatewaySettings
     from gateway_client.storage import StorageService
 
-    settings = GatewaySettings.from_env(os.environ)
-    objects = None if settings.storage_backend == "local" else objects_from(os.environ)
+    environ = without_returns(os.environ)
+    settings = GatewaySettings.from_env(environ)
+    objects = None if settings.storage_backend == "local" else objects_from(environ)
     database = Database(settings.database_url)
     database.migrate()
     return StorageService(database, settings, objects).contents
