@@ -15,7 +15,7 @@ from gateway_client.client.calls.admin import AdminCalls
 from gateway_client.client.calls.commands import CommandCalls
 from gateway_client.client.calls.files import FileCalls
 from gateway_client.client.calls.workdirs import WorkdirCalls
-from gateway_client.client.environ import objects_from, required, tls_from
+from gateway_client.client.environ import objects_from, required, tls_from, without_returns
 from gateway_client.client.handles import Environment, EnvironmentRef, Job, Run
 from gateway_client.client.jobs import JobRunner
 from gateway_client.client.transfers import Inputs, LocalPath, Progress, Transfers
@@ -82,6 +82,7 @@ class ComputeClient(AdminCalls, CommandCalls, FileCalls, WorkdirCalls):
 
     @classmethod
     def from_env(cls, environ: Mapping[str, str] = os.environ, **options: Any) -> Self:
+        environ = without_returns(environ)
         options.setdefault("verify", tls_from(environ))
         client = cls(
             required(environ, "EXECUTION_SERVICE_URL"),

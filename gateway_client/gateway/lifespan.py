@@ -14,7 +14,7 @@ from anyio.abc import TaskGroup
 from gateway_client.billing import Billing, Pricing
 from gateway_client.client.blocking import SyncComputeClient
 from gateway_client.client.compute import ComputeClient
-from gateway_client.client.environ import objects_from, tls_from
+from gateway_client.client.environ import objects_from, tls_from, without_returns
 from gateway_client.client.handles import EnvironmentRef
 from gateway_client.contract.admin.environments import EnvironmentDetail
 from gateway_client.contract.environments import State
@@ -79,6 +79,7 @@ class Gateway:
         *,
         shared_thread_owner: SharedThreadOwner | None = None,
     ) -> Self:
+        environ = without_returns(environ)
         settings = GatewaySettings.from_env(environ)
         objects = None if settings.storage_backend == "local" else objects_from(environ)
         return cls(

@@ -105,3 +105,10 @@ def test_a_service_that_is_down_is_one_kind_of_error():
         assert not client.check_health()
         with pytest.raises(errors.ComputeUnavailable, match="no answer from the service"):
             client.create_environment(user_id="ada", thread_id="t1")
+
+
+def test_variables_from_a_file_saved_on_windows_work(service):
+    variables = {name: f"{value}\r" for name, value in service.client_variables.items()}
+    with SyncComputeClient.from_env(variables) as client:
+        assert client.list_environments(user_id="ada", thread_id="t1").environments == []
+        assert client.check_poll_available()
