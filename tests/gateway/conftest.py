@@ -17,8 +17,13 @@ from gateway_client.gateway import Gateway
 from gateway_client.gateway.loops import repeat
 from tests.harness.billing import Clock, prices
 from tests.harness.daemon import Daemon
+from tests.harness.forks import preload
 from tests.harness.postgres import Postgres
 from tests.harness.relay import Relay
+
+preload(
+    "gateway_client.gateway", "psycopg", "sqlalchemy.dialects.postgresql", "tests.harness.billing"
+)
 
 
 @pytest.hookimpl(tryfirst=True)

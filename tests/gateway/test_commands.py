@@ -1,21 +1,17 @@
 """`exec-gateway`."""
 
-import subprocess
-import sys
-from pathlib import Path
-
 import pytest
 
-from gateway_client import errors
+from gateway_client import cli, errors
 from gateway_client.gateway import Gateway
+from tests.harness.forks import run_forked
 from tests.harness.gateway import tree_of
 
 
 def command(variables, *arguments):
-    program = Path(sys.executable).with_name("exec-gateway")
-    ended = subprocess.run([program, *arguments], env=variables, capture_output=True, text=True)
-    assert "Traceback" not in ended.stderr
-    return ended.returncode, (ended.stdout + ended.stderr).splitlines()
+    status, said = run_forked(cli.main, variables, *arguments)
+    assert "Traceback" not in said
+    return status, said.splitlines()
 
 
 @pytest.fixture

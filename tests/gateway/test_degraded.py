@@ -1,6 +1,4 @@
 import json
-import subprocess
-import sys
 from pathlib import Path
 
 import anyio
@@ -12,6 +10,7 @@ from gateway_client.database import tables
 from gateway_client.gateway import AdminRoutes, Gateway
 from gateway_client.storage.recovery import RecoveryQuery
 from tests.harness.billing import rows
+from tests.harness.forks import run_forked
 from tests.harness.gateway import eventually, tree_of
 
 ROUTE = "/admin/fallback-sync-recovery"
@@ -185,7 +184,7 @@ asyncio.run(main())
 
 
 def test_the_edits_of_a_gateway_that_was_killed_are_stored_by_the_next(offline):
-    assert subprocess.run([sys.executable, "-c", _DIES_EDITING], env=offline).returncode == -9
+    assert run_forked(_DIES_EDITING, offline)[0] == -9
     [left] = Path(offline["GATEWAY_DATA_DIR"]).glob("recovery/*/*")
 
     async def is_synced():

@@ -1,18 +1,19 @@
+import asyncio
 import contextlib
 import itertools
 import json
 import random
-import subprocess
-import sys
 from decimal import Decimal
 
 import pytest
 import sqlalchemy as sa
 
 from gateway_client import errors
+from gateway_client.billing import Billing
 from gateway_client.database import tables
+from gateway_client.database.engine import Database
 from tests.harness.billing import LEASE, everything, prices, rows, usage
-from tests.harness.installs import CHECKOUT
+from tests.harness.forks import CONTEXT
 
 
 async def test_free_minutes_go_first_and_then_cash(billing, database):
@@ -59,23 +60,15 @@ async def test_too_little_cash_changes_nothing_until_a_top_up(billing, database)
     assert (await billing.settle(record)).already_settled
 
 
-_SETTLER = """
-import asyncio, sys
-from gateway_client.billing import Billing
-from gateway_client.database.engine import Database
-from tests.harness.billing import prices, usage
+def settle_ten_times(database_url, all_ready, results):
+    async def main():
+        database = Database(database_url)
+        await database.open()
+        billing, record = Billing(database, prices()), usage(600, environment_id="env_x")
+        all_ready.wait(60)
+        return await asyncio.gather(*(billing.settle(record) for _ in range(10)))
 
-async def main():
-    database = Database(sys.argv[1])
-    await database.open()
-    billing, record = Billing(database, prices()), usage(600, environment_id="env_x")
-    print(flush=True)
-    sys.stdin.read()
-    charges = await asyncio.gather(*(billing.settle(record) for _ in range(10)))
-    print(*(f"{each.already_settled}:{each.overtime_charged}" for each in charges))
-
-asyncio.run(main())
-"""
+    results.put([f"{each.already_settled}:{each.overtime_charged}" for each in asyncio.run(main())])
 
 
 async def test_fifty_settlements_from_five_processes_charge_once(billing, database, database_url):
@@ -87,18 +80,11 @@ async def test_fifty_settlements_from_five_processes_charge_once(billing, databa
 
 
 def settle_together(database_url):
-    pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "text": True, "cwd": CHECKOUT}
-    with contextlib.ExitStack() as stack:
-        settlers = [
-            stack.enter_context(
-                subprocess.Popen([sys.executable, "-c", _SETTLER, database_url], **pipes)
-            )
-            for _ in range(5)
-        ]
-        assert [each.stdout.readline() for each in settlers] == ["\n"] * 5
-        for each in settlers:
-            each.stdin.close()
-        return [word for each in settlers for word in each.stdout.read().split()]
+    shared = (database_url, CONTEXT.Barrier(5), results := CONTEXT.Queue())
+    settlers = [CONTEXT.Process(target=settle_ten_times, args=shared) for _ in range(5)]
+    for each in settlers:
+        each.start()
+    return [charge for _ in settlers for charge in results.get(timeout=120)]
 
 
 class Injected(Exception):

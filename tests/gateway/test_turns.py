@@ -1,6 +1,5 @@
 import asyncio
 import contextlib
-import sys
 from datetime import timedelta
 from decimal import Decimal
 
@@ -12,6 +11,7 @@ from gateway_client.database import tables
 from gateway_client.database.columns import utc_now
 from gateway_client.gateway import Gateway
 from tests.harness.billing import prices, rows
+from tests.harness.forks import run_forked
 from tests.harness.gateway import eventually, tree_of
 from tests.harness.relay import Relay
 from tests.harness.waiting import free_port
@@ -314,10 +314,8 @@ asyncio.run(main())
 )
 async def test_a_gateway_that_is_killed_leaves_the_rest_to_the_next(environ, service, moment):
     quick = environ | {"GATEWAY_LEASE_SECONDS": "0.5"}
-    killed = await anyio.run_process(
-        [sys.executable, "-c", _KILLED, moment], env=quick, check=False
-    )
-    assert killed.returncode == -9, killed.stderr
+    status, said = run_forked(_KILLED, quick, moment)
+    assert status == -9, said
 
     async def is_over():
         return not holds(gateway) and not service.client.list_pending_usage().records

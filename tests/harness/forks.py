@@ -1,26 +1,38 @@
-"""Runs `exec-service` in a fork of a process that has imported it, since that takes seconds."""
+"""Runs a program in a fork of a process that has imported it, since that takes seconds."""
 
 import multiprocessing
 import os
 import signal
 import subprocess
 import sys
+import tempfile
+from functools import partial
 from multiprocessing.connection import wait
 
 from daemon.__main__ import main
 
 CONTEXT = multiprocessing.get_context("forkserver")
-CONTEXT.set_forkserver_preload(
-    ["pytest", "daemon.cli.serve", "supervisor.objects.s3", "runtime.kubernetes.backend", __name__]
+_preloaded = []
+
+
+def preload(*modules):
+    """It counts only before the first fork."""
+    _preloaded.extend(modules)
+    CONTEXT.set_forkserver_preload(_preloaded)
+
+
+preload(
+    "pytest", "daemon.cli.serve", "supervisor.objects.s3", "runtime.kubernetes.backend", __name__
 )
 
 
 class Fork:
     """As much of a Popen as the tests use."""
 
-    def __init__(self, arguments, cwd, env, log, prepare=None):
+    def __init__(self, arguments, cwd, env, log, prepare=None, program=main):
         self.args = [str(each) for each in arguments]
-        self._process = CONTEXT.Process(target=_run, args=(self.args, cwd, env, log, prepare))
+        given = (self.args, cwd, env, log, prepare, program)
+        self._process = CONTEXT.Process(target=_run, args=given)
         self._process.start()
         self.pid = self._process.pid
 
@@ -44,7 +56,15 @@ class Fork:
         self.send_signal(signal.SIGKILL)
 
 
-def _run(arguments, cwd, env, log, prepare):
+def run_forked(program, env, *arguments):
+    """`program` is a function, or Python source. Return its status and all that it printed."""
+    if isinstance(program, str):
+        program = partial(exec, program, {})
+    with tempfile.NamedTemporaryFile("r") as log:
+        return Fork(arguments, os.getcwd(), env, log.name, program=program).wait(120), log.read()
+
+
+def _run(arguments, cwd, env, log, prepare, program):
     os.chdir(cwd)
     os.environ.clear()
     os.environ.update(env)
@@ -54,4 +74,4 @@ def _run(arguments, cwd, env, log, prepare):
     sys.argv[1:] = arguments
     if prepare:
         prepare()
-    main()
+    program()

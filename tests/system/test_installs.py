@@ -63,3 +63,4 @@ print([name for name in servers.split() if find_spec(name)])
 """
     said = run(programs / "python", "-I", "-c", script, env=minio.variables(), cwd=tmp_path)
     assert said == "/__global__/f\n[]\n"
+    assert "import-workdir" in run(programs / "exec-gateway", "--help")
