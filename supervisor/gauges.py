@@ -6,7 +6,6 @@ Every label's values come from the config or from a fixed list, never from a use
 import contextlib
 import math
 from collections import Counter
-from datetime import datetime
 
 import trio
 from prometheus_client import Gauge
@@ -16,7 +15,6 @@ from gateway_client.contract.errors import DatabaseUnavailable
 from supervisor import states
 from supervisor.control_plane import ControlPlane
 from supervisor.store import usage
-from supervisor.store.database import Transaction
 
 # Half of the time that Prometheus gives a scrape by default.
 _FLUSH_SECONDS = 5
@@ -89,18 +87,10 @@ async def _refresh_database(plane: ControlPlane) -> None:
     database, started = plane.services.database, trio.current_time()
     pending = age = math.nan
     with contextlib.suppress(DatabaseUnavailable):
-        pending, age = await database.read(_backlog, plane.services.clock())
+        pending, age = await database.read(usage.backlog, plane.services.clock())
         with trio.move_on_after(_FLUSH_SECONDS):
             await database.flush().wait()
     _DATABASE_PROBE.set(trio.current_time() - started)
     _PENDING.set(pending)
     _PENDING_AGE.set(age)
     _SIZE.set(database.size_bytes)
-
-
-def _backlog(transaction: Transaction, now: datetime) -> tuple[int, float]:
-    [oldest] = transaction.rows(
-        "SELECT min(created_at) AS at FROM exec_pending_usage WHERE settled = 0"
-    )
-    since = datetime.fromisoformat(oldest["at"]) if oldest["at"] else now
-    return usage.count_pending(transaction), max((now - since).total_seconds(), 0)

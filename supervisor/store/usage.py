@@ -45,6 +45,15 @@ def count_pending(transaction: Transaction) -> int:
     return int(found["n"])
 
 
+def backlog(transaction: Transaction, now: datetime) -> tuple[int, float]:
+    """How many records are not settled, and for how many seconds the oldest has waited."""
+    [oldest] = transaction.rows(
+        "SELECT min(created_at) AS at FROM exec_pending_usage WHERE settled = 0"
+    )
+    since = datetime.fromisoformat(oldest["at"]) if oldest["at"] else now
+    return count_pending(transaction), max((now - since).total_seconds(), 0)
+
+
 def page(transaction: Transaction, request: PendingUsageRequest) -> PendingUsageResponse:
     column = "environment_id" if request.environment_id else "settled"
     candidates = transaction.rows(

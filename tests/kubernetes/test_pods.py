@@ -147,6 +147,9 @@ def test_an_exhausted_quota_is_named(service):
         wait_for(lambda: namespace.kubectl(*counted), "the quota to count")
         with pytest.raises(errors.CapacityExhausted, match="exceeded quota: tight"):
             service.create(resource_class="unpooled")
+        service.client.readiness()
+        [backend] = service.client.admin(routes.BACKENDS).backends
+        assert backend.facts["quota tight pods"].endswith(" of 0")
     finally:
         namespace.kubectl("delete", "quota", "tight")
 
