@@ -1,8 +1,8 @@
 """The watchdog for an environment's disk quota, its workdir's, and the free-space floor.
 
 Measuring means walking every file, so it is put off while it can be: the environment has not
-grown by more than the whole file system has. Others may free space at the same time, so a busy
-environment is also measured at intervals.
+grown by more than the whole file system has. Others may free space at the same time, so what it is
+known to have written counts too, and a busy environment is measured at intervals.
 """
 
 from __future__ import annotations
@@ -37,6 +37,7 @@ class Allowance:
         self.floor = 0
         self.is_full = False
         self.used = 0
+        self.written_since_measured = 0
         self.walk_seconds = self._measured_at = 0.0
         self._free_when_measured = 2**63
 
@@ -50,7 +51,7 @@ class Allowance:
 
     def may_lack_room(self, coming: int) -> bool:
         free = self.free_bytes()
-        at_most = self.used + max(self._free_when_measured - free, 0)
+        at_most = self.used + max(self._free_when_measured - free, self.written_since_measured)
         return self.is_full or at_most + coming >= self.quota or free < self.floor
 
     def assume(self, used: int) -> None:
@@ -58,8 +59,9 @@ class Allowance:
         self.used, self._free_when_measured = used, self.free_bytes()
 
     async def measure(self, count: Callable[[], Awaitable[int]]) -> None:
-        started, free = time.monotonic(), self.free_bytes()
+        started, free, written = time.monotonic(), self.free_bytes(), self.written_since_measured
         self.used = await count()
+        self.written_since_measured -= written
         self._free_when_measured, self._measured_at = free, time.monotonic()
         self.walk_seconds = self._measured_at - started
         self.is_full = self.used >= self.quota or free < self.floor
@@ -110,10 +112,12 @@ class Disk:
             await self._measure(area)
         self.watch()
         area.require(size, subject)
+        area.written_since_measured += size
 
-    async def refresh(self) -> None:
-        """Bring `is_full` up to date, as cheaply as can be."""
+    async def refresh(self, written_bytes: int = 0) -> None:
+        """Bring `is_full` up to date, as cheaply as can be. Any area may hold what was written."""
         for area in self._areas:
+            area.written_since_measured += written_bytes
             if area.may_lack_room(0):
                 await self._measure(area)
 

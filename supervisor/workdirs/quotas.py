@@ -42,8 +42,7 @@ class Quotas:
             self._arriving[workdir_id] += size
         try:
             yield
-            # Growth is estimated from the disk's free space, where others' deletions can hide this.
-            allowance.used += size
+            allowance.written_since_measured += size
         finally:
             self._arriving -= Counter({workdir_id: size})
 

@@ -1,3 +1,6 @@
+import os
+import tempfile
+
 import pytest
 
 from gateway_client import errors
@@ -102,6 +105,20 @@ def test_a_full_disk_refuses_writes_and_allows_cleaning_up(client, env, sh):
     assert sh("rm fill*").exit_code == 0
     client.write_file(env, "/workspace/f", "replacement")
     assert sh("echo works > g; cat f g").stdout == "replacementworks\n"
+
+
+@pytest.mark.parametrize("by_command", [True, False], ids=["command", "upload"])
+def test_space_that_others_free_does_not_hide_a_full_quota(service, client, env, sh, by_command):
+    with tempfile.TemporaryFile(dir=service.folder) as neighbour:
+        os.posix_fallocate(neighbour.fileno(), 0, 256 * MIB)
+        sh("head -c 28M /dev/zero > f")
+        assert client.get_resource_usage(env).disk_bytes >= 28 * MIB
+    if by_command:
+        assert "No space" in sh("head -c 6M /dev/zero > g").notices[0]
+    else:
+        client.upload_file(env, "/workspace/g", bytes(3 * MIB))
+        with pytest.raises(errors.NoSpace):
+            client.upload_file(env, "/workspace/h", bytes(3 * MIB))
 
 
 @pytest.mark.parametrize(

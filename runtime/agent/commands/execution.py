@@ -64,7 +64,7 @@ class Execution:
             **running.outcome(),
             "stdout_size": len(stdout.kept),
             "truncated": stdout.truncated or stderr.truncated,
-            "disk_full": await self._is_disk_full(may_write, running.exit_code),
+            "disk_full": await self._is_disk_full(may_write, running.exit_code, job.written_bytes),
         }
         return result, b"".join((stdout.kept, stderr.kept))
 
@@ -171,8 +171,8 @@ class Execution:
         self._disk.watch()
         return not self._disk.is_full
 
-    async def _is_disk_full(self, could_write: bool, exit_code: object) -> bool:
-        await self._disk.refresh()
+    async def _is_disk_full(self, could_write: bool, exit_code: object, written: int = 0) -> bool:
+        await self._disk.refresh(written)
         return self._disk.is_full or (not could_write and exit_code != 0)
 
     @contextlib.contextmanager

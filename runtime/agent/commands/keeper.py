@@ -29,7 +29,8 @@ SHELL = "/bin/bash" if os.path.exists("/bin/bash") else "/bin/sh"
 _NICENESS = 10
 _KILLED = 128 + signal.SIGKILL
 
-_REPORT = struct.Struct("Bi")
+# A kind, its number, and the bytes that all which the keeper has reaped wrote to disk.
+_REPORT = struct.Struct("BiQ")
 _ENDED_ALONE, _ENDED_WITH_CHILDREN, _BAD_CWD, _NOT_SPAWNED, _STARTED = range(5)
 
 
@@ -45,6 +46,8 @@ class Job:
         self.on_start: Callable[[], None] | None = None
         self.pid = 0
         self.keeps_leftovers = False
+        # Known once it has ended. The kernel does not count every way of taking space.
+        self.written_bytes = 0
 
     def encode(self) -> bytes:
         fields = (self.program, self.arguments, self.cwd, self.variables, bool(self.on_start))
@@ -76,6 +79,7 @@ class Keeper:
         self.is_alive = True
         self._is_frozen = False
         self._job: Job | None = None
+        self._written_bytes = 0
         self._report = (_ENDED_WITH_CHILDREN, _KILLED)
         self._reported = Event()
         self._reported.set()
@@ -139,12 +143,15 @@ class Keeper:
             self._loop.unwatch(self._socket.fileno())
             self.dismiss()
             return
-        kind, number = _REPORT.unpack(message)
+        kind, number, written_bytes = _REPORT.unpack(message)
         if kind == _STARTED and self._job:
             self._job.note_start(number)
             self._read_report()
             return
         self._report = (kind, number)
+        if self._job:
+            self._job.written_bytes = written_bytes - self._written_bytes
+        self._written_bytes = written_bytes
         if kind == _ENDED_WITH_CHILDREN:
             self.is_reusable = False
         self._reported.set()
@@ -202,12 +209,17 @@ def _serve(agent: socket.socket, rlimits: dict[int, int]) -> None:
         keeps_leftovers, job = marshal.loads(os.read(fds[0], int(size)))
         os.close(fds[0])
         kind, number = _run_job(agent, fds[1:], *job)
-        agent.send(_REPORT.pack(kind, number))
+        _report(agent, kind, number)
         if kind == _ENDED_WITH_CHILDREN:
             with contextlib.suppress(ChildProcessError):
                 while keeps_leftovers:
                     os.wait()
             return
+
+
+def _report(agent: socket.socket, kind: int, number: int) -> None:
+    blocks = resource.getrusage(resource.RUSAGE_CHILDREN).ru_oublock
+    agent.send(_REPORT.pack(kind, number, blocks * 512))
 
 
 def _run_job(
@@ -241,7 +253,7 @@ def _run_job(
         for fd in streams:
             os.close(fd)
     if reports_start:
-        agent.send(_REPORT.pack(_STARTED, shell))
+        _report(agent, _STARTED, shell)
     # Looking before reaping lets a signal from the shell strike while its status is still there
     # for the agent to take over.
     while (ended := os.waitid(os.P_ALL, 0, os.WEXITED | os.WNOWAIT)) and ended.si_pid != shell:
