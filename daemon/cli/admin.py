@@ -71,6 +71,8 @@ def _parameter(name: str, field: FieldInfo) -> inspect.Parameter:
         argument = typer.Argument(help=field.description, metavar=metavar)
         return _keyword(name, Annotated[kind, argument], inspect.Parameter.empty)
     flag = "--" + (field.alias or name).replace("_", "-")
+    if field.annotation == bool | None:
+        kind, flag = bool, f"{flag}/--no-{flag[2:]}"
     option = typer.Option(flag, help=field.description)
     if field.annotation is bool:
         return _keyword(name, Annotated[bool, option], False)

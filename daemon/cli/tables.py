@@ -15,7 +15,8 @@ _COLUMNS = {
     " artifact_upload_error error",
     "records": "id environment_id user_id resource_class runtime_seconds usage_estimated"
     " artifacts_lost settled",
-    "backends": "backend_id healthy drain maintenance active_envs warm_envs capacity last_error",
+    "backends": "backend_id healthy drain maintenance active_envs warm_envs capacity last_error"
+    " facts",
     "pools": "pool_key enabled min_idle current_idle current_warming generation last_error",
     "artifacts": "logical_path size_bytes object_key",
     "entries": "id created_at actor operation target_id status payload",

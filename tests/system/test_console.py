@@ -16,6 +16,7 @@ from tests.harness.waiting import wait_for
 MARKUP = "<img src=x onerror=alert(1)>&amp;\"'"
 SETTINGS = {
     "object_storage.max_artifact_object_bytes": "1Ki",
+    "object_storage.max_upload_attempts": 1,
     "cleanup.interval_seconds": 0.2,
 }
 
@@ -113,7 +114,7 @@ def test_an_idle_service_shows_every_panel_and_the_restarts(page, service, open_
         "readiness": "New environments are accepted.",
         "stuck": "None.",
         "environments": "No environment is live.",
-        "backends": "healthy",
+        "backends": re.compile("GiB free.*healthy"),
         "pools": "1 of 1",
         "unsettled": "Nothing waits",
     }.items():
@@ -216,6 +217,7 @@ def test_a_retry_gives_up_files_only_when_asked(page, service, open_console):
     env = make_stuck(service)
     open_console()
     dialog = page.get_by_role("dialog")
+    expect(row_of(page, "stuck", env)).to_contain_text("awaits an order")
     press(row_of(page, "stuck", env), "Retry")
     press(dialog, "Retry")
     expect(page.locator("#outcomes .bad")).to_contain_text("past the size limit")
@@ -226,6 +228,34 @@ def test_a_retry_gives_up_files_only_when_asked(page, service, open_console):
     press(dialog, "Retry")
     expect(page.locator("#outcomes .warn")).to_contain_text("without some results. Files stored: 1")
     expect(page.locator("#stuck")).to_contain_text("None.")
+
+
+def test_a_retry_takes_back_an_earlier_consent_to_lose_files(page, service, open_console):
+    env = make_stuck(service)
+    # A file in the place of its folder of objects refuses this environment's uploads alone.
+    (blocker := service.folder / "data/objects/jobs" / env.environment_id).touch()
+    with pytest.raises(errors.ArtifactUploadFailed):
+        service.client.destroy_environment(env, allow_partial=True)
+    open_console()
+    expect(row_of(page, "stuck", env)).to_contain_text("next when the store recovers")
+    blocker.unlink()
+    press(row_of(page, "stuck", env), "Retry")
+    press(page.get_by_role("dialog"), "Retry")
+    expect(page.locator("#outcomes .bad")).to_contain_text("past the size limit")
+    assert service.state_of(env) == State.STOPPING_FAILED
+
+
+def test_a_page_whose_rows_have_gone_gives_way_to_the_one_before(page, service, open_console):
+    for _ in range(6):
+        service.client.destroy_environment(service.create(), persist_outputs=False)
+    page.clock.install()
+    open_console()
+    panel = page.locator("#unsettled")
+    press(panel, "Next")
+    expect(panel.locator("tbody tr")).to_have_count(1)
+    service.client.mark_usage_settled(usage_ids=[service.client.list_pending_usage().records[5].id])
+    page.clock.fast_forward(16_000)
+    expect(panel.locator("tbody tr")).to_have_count(5)
 
 
 @pytest.mark.parametrize(

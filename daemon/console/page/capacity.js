@@ -2,12 +2,15 @@
 
 import { read } from "./api.js";
 import { badge, button, fault, hint, table } from "./dom.js";
+import { bytes } from "./format.js";
 import { confirm, send } from "./orders.js";
+
+const fact = ([name, value]) => hint(name === "free_bytes" ? `${bytes(value)} free` : `${name}: ${value}`);
 
 export async function backends() {
   const { backends } = await read("backends");
   return table(backends, "backend_id", {
-    Backend: (each) => [each.backend_id, hint(each.resource_classes.join(", "))],
+    Backend: (each) => [each.backend_id, hint(each.resource_classes.join(", ")), Object.entries(each.facts).map(fact)],
     State: (each) => [
       each.healthy ? badge("good", "healthy") : badge("bad", "failing"),
       each.drain && badge("warn", "drained"),

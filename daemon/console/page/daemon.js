@@ -36,7 +36,7 @@ export async function audit(panel) {
     Target: (each) => each.target_id && code(each.target_id),
     Details: (each) => hint(Object.entries(each.payload).map(detail).join(", ")),
   };
-  return [table(page.entries, "id", columns, "No entries."), panel.pager(page.next_before_id)];
+  return [table(page.entries, "id", columns, "No entries."), panel.pager(page.entries, page.next_before_id)];
 }
 
 function detail([name, value]) {

@@ -11,6 +11,7 @@ const MEASURED_AT_ONCE = 3;
 const MEASURE_MILLISECONDS = 2000;
 const TONES = { RUNNING: "good", STOPPING_FAILED: "bad", FAILED: "bad", ORPHAN: "warn" };
 const ENDED = ["STOPPED", "FAILED"];
+const UNPLANNED = { upload: "next when the store recovers", limit: "awaits an order" };
 
 const IDENTITY = {
   Environment: (each) => [
@@ -30,11 +31,12 @@ export async function stuck(panel) {
     Cause: (each) => fault(each.artifact_upload_error ?? each.error),
     Attempts: (each) => [
       each.artifact_retry_count,
-      hint(each.next_retry_at ? `next at ${moment(each.next_retry_at)}` : "no more"),
+      hint(each.next_retry_at ? `next at ${moment(each.next_retry_at)}` : UNPLANNED[each.stop_failure]),
     ],
     "": (each) => [button("Retry…", () => retry(each)), destroyButton(each)],
   };
-  return [table(page.environments, "environment_id", columns, "None. No results wait to be stored."), panel.pager(page.next_before_id)];
+  const whenEmpty = "None. No results wait to be stored.";
+  return [table(page.environments, "environment_id", columns, whenEmpty), panel.pager(page.environments, page.next_before_id)];
 }
 
 export async function environments(panel) {
@@ -57,7 +59,7 @@ export async function environments(panel) {
     "": destroyButton,
   };
   const whenEmpty = Object.values(filters).some(Boolean) ? "None matches. A filter takes the whole name." : "No environment is live.";
-  return [table(page.environments, "environment_id", columns, whenEmpty), panel.pager(page.next_before_id)];
+  return [table(page.environments, "environment_id", columns, whenEmpty), panel.pager(page.environments, page.next_before_id)];
 }
 
 /** User code can stall its agent, so one that is slow or gone is left out and holds up nothing. */

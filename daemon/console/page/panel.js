@@ -13,6 +13,7 @@ export class Panel {
   #timer;
   #turn = 0;
   #cursors = [];
+  #isPastEnd = false;
 
   /** `draw(panel)` loads and returns the content. It is called again after `seconds`. */
   constructor(id, draw, seconds = 5) {
@@ -37,7 +38,8 @@ export class Panel {
     return this.#cursors.at(-1);
   }
 
-  pager(nextCursor) {
+  pager(rows, nextCursor) {
+    this.#isPastEnd = !rows.length && this.#cursors.length > 0;
     const turnTo = (cursors) => () => {
       this.#cursors = cursors;
       this.refresh();
@@ -58,6 +60,11 @@ export class Panel {
     const turn = this.#turn;
     const [drawn] = await Promise.allSettled([this.#draw(this)]);
     if (turn !== this.#turn) return;
+    // Its rows have gone, and an empty page would say that there are none at all.
+    if (drawn.value && this.#isPastEnd) {
+      this.#cursors.pop();
+      return this.refresh();
+    }
     if (drawn.value) patch(this.#body, h("div", {}, drawn.value));
     this.#fault.textContent = drawn.reason?.message ?? "";
     this.#section.classList.toggle("stale", !drawn.value);

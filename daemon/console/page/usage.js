@@ -44,6 +44,6 @@ export async function unsettled(panel) {
   return [
     count > 0 && h("p", { class: "hint" }, `Waiting for the Gateway: ${number(count)}, the oldest first.`),
     table(page.records, "id", columns, "Nothing waits to be settled."),
-    panel.pager(page.next_after_id),
+    panel.pager(page.records, page.next_after_id),
   ];
 }

@@ -39,9 +39,10 @@ class EnvironmentRoutes:
         if row.state not in (State.STOPPING_FAILED, State.STOPPING, State.STOPPED):
             raise Conflict(f"the environment is {row.state}, and has no upload to retry")
         *_, last = await self._database.transact(environments.load, request.environment_id)
+        asked = request.allow_partial
         options = DestroyOptions(
             output_paths=request.output_paths or last.owners_paths,
-            allow_partial=request.allow_partial or last.options.allow_partial,
+            allow_partial=last.options.allow_partial if asked is None else asked,
         )
         return await self._end(request.environment_id, options, order, bool(request.output_paths))
 

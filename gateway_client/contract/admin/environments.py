@@ -1,6 +1,7 @@
 """Every user's environments, and ending them."""
 
 from datetime import datetime
+from typing import Literal
 
 from pydantic import Field
 
@@ -37,6 +38,8 @@ class EnvironmentDetail(EnvironmentStatus):
     image: str
     idempotency_key: str | None
     artifact_retry_count: int
+    stop_failure: Literal["upload", "limit"] | None = None
+    """An `upload` is also tried again when the store recovers. A `limit` awaits an order."""
     next_retry_at: datetime | None
     artifacts_lost: bool
     force_destroy_at: datetime | None
@@ -62,8 +65,8 @@ class ForceDestroyRequest(OneEnvironment):
 class RetryRequest(OneEnvironment):
     output_paths: OutputPaths = Field(default_factory=list)
     """Collect only these. Empty means those of the last attempt."""
-    allow_partial: bool = False
-    """Go on without the files that are past a limit or cannot be read."""
+    allow_partial: bool | None = None
+    """Go on without the files that are past a limit or cannot be read. Unset, as last ordered."""
 
 
 class Destroyed(AdminResponse, DestroyEnvironmentResponse):
