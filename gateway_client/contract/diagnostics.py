@@ -19,6 +19,7 @@ class ResourceUsage(ResponseModel):
     """Threads count too."""
     process_limit: int
     disk_bytes: int
+    """With 5,000 files or more, it is from an earlier count, and asking renews it."""
     disk_limit_bytes: int
 
 

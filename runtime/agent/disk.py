@@ -25,6 +25,7 @@ _TICK_SECONDS = 0.2
 # Even an empty file uses an inode, of which the host has only so many.
 _LEAST_FILE_BYTES = 1024
 _GROWTH_ALLOWED_WHEN_FULL = 2**20
+_FEW_ENTRIES = 5000
 
 
 class Allowance:
@@ -79,7 +80,7 @@ class _Area(Allowance):
     def __init__(self, name: str, roots: tuple[str, ...]) -> None:
         super().__init__(name, roots[0])
         self.roots = roots
-        self.used_when_full = 0
+        self.used_when_full = self.entry_count = 0
         self.measuring: Event | None = None
 
 
@@ -122,9 +123,13 @@ class Disk:
                 await self._measure(area)
 
     async def used(self) -> int:
-        """Without a workdir's files."""
-        await self._measure(self._own)
-        return self._own.used
+        """Without a workdir's files. It is polled, so a long walk is rare, and not awaited."""
+        own = self._own
+        if own.entry_count < _FEW_ENTRIES:
+            await self._measure(own)
+        elif own.is_stale and not own.measuring:
+            self._loop.start(self._measure(own))
+        return own.used
 
     def watch(self) -> None:
         """Keep checking until no process is left. An idle sandbox costs nothing."""
@@ -159,13 +164,15 @@ class Disk:
         measured.set()
 
     async def _count(self, area: _Area) -> int:
-        total = 0
+        total = entry_count = 0
         counted: set[tuple[int, int]] = set()
         for root in area.roots:
             with contextlib.suppress(OSError):
                 for entry in walk.walk(root, root, walk.UNLOCK_BRIEFLY):
                     total += footprint(entry.status, counted)
+                    entry_count += 1
                     await self._loop.breathe()
+        area.entry_count = entry_count
         # Open files that have no name any more are the environment's, wherever they were.
         devices = {os.stat(each.roots[0]).st_dev for each in self._areas}
         for pid in processes.pids() if area is self._own else ():

@@ -145,3 +145,14 @@ def test_resource_usage_follows_what_runs(client, env, sh):
     assert (busy.processes, busy.memory_limit_bytes) == (1, 128 * MIB)
     sh("pkill python3")
     assert client.get_resource_usage(env).cpu_seconds >= busy.cpu_seconds > idle.cpu_seconds
+
+
+@pytest.mark.any_user
+def test_the_count_of_many_files_is_renewed_by_asking(client, env, sh):
+    def used():
+        return client.get_resource_usage(env).disk_bytes
+
+    sh("seq 5000 | xargs touch")
+    counted = wait_for(lambda: (now := used()) >= 5000 * 1024 and now, "the first count")
+    client.upload_file(env, "/workspace/more", bytes(MIB))
+    wait_for(lambda: used() >= counted + MIB, "another count")
