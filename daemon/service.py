@@ -24,6 +24,7 @@ from daemon.http.tools import ToolRoutes
 from daemon.logs import configure_logs
 from daemon.sites import open_sites
 from daemon.throttle import Throttle
+from gateway_client.contract.environments import STORED_FILE_PREFIXES
 from gateway_client.contract.errors import ExecServiceError
 from supervisor.clock import wall_clock
 from supervisor.control_plane import ControlPlane
@@ -123,10 +124,20 @@ async def exposure_of(store: ObjectStore, settings: ObjectStorageSettings) -> st
     from supervisor.objects.s3 import S3Store
 
     assert isinstance(store, S3Store)
-    if not (rights := await store.anonymous_rights(settings.artifact_prefix)):
+    exposed: dict[str, list[str]] = {}
+
+    async def try_out(prefix: str) -> None:
+        if rights := await store.anonymous_rights(prefix):
+            exposed[prefix] = rights
+
+    async with trio.open_nursery() as nursery:
+        for prefix in (settings.artifact_prefix, *STORED_FILE_PREFIXES):
+            nursery.start_soon(try_out, prefix)
+    if not exposed:
         return None
+    prefix, rights = min(exposed.items())
     return (
-        f"anyone may {' and '.join(rights)} objects in the bucket {settings.bucket};"
+        f"anyone may {' and '.join(rights)} objects under {prefix} in the bucket {settings.bucket};"
         " make it private, or set object_storage.allow_anonymous"
     )
 

@@ -156,6 +156,7 @@ async def _check_store(report: _Report, config: Config) -> None:
             await probe(store, storage.artifact_prefix)
             if complaint := await exposure_of(store, storage):
                 report.add("FAIL", "store", complaint)
+                return
     except ExecServiceError as error:
         mend = {
             "s3": "check object_storage.endpoint and the keys, and that the bucket exists",

@@ -29,6 +29,9 @@ from gateway_client.contract.fields import (
 MAX_INPUT_OBJECTS = 10_000
 OutputPaths = Annotated[list[OutputPath], Field(max_length=1000)]
 SyncInterval = Annotated[float, Field(ge=1, le=10**8)]
+# Where a Gateway keeps the files of threads, of projects and of users, in the service's bucket.
+STORED_FILE_PREFIXES = ("threads/", "projects/", "users/")
+
 BackendPolicy = Literal["auto", "local", "kubernetes"]
 
 

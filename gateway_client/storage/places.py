@@ -10,6 +10,7 @@ import sqlalchemy as sa
 
 from gateway_client.client.transfers import fit_name
 from gateway_client.contract import paths
+from gateway_client.contract.environments import STORED_FILE_PREFIXES
 from gateway_client.contract.errors import InvalidPath, InvalidRequest
 from gateway_client.database.names import check_id
 from gateway_client.database.tables import files
@@ -69,9 +70,11 @@ class Scope:
         return path
 
     def object_key(self, file_id: str) -> str:
-        kinds = (("threads", self.thread_id), ("projects", self.project_id), ("users", self.owner))
-        kind, name = next((kind, name) for kind, name in kinds if name)
-        return f"{kind}/{key_segment(name)}/files/{file_id}"
+        kinds = zip(
+            STORED_FILE_PREFIXES, (self.thread_id, self.project_id, self.owner), strict=True
+        )
+        prefix, name = next((prefix, name) for prefix, name in kinds if name)
+        return f"{prefix}{key_segment(name)}/files/{file_id}"
 
 
 def key_segment(name: str) -> str:

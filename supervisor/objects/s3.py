@@ -8,6 +8,7 @@ import secrets
 import ssl
 from collections.abc import AsyncIterator, Iterator
 from typing import Any
+from urllib.parse import urlencode
 
 import httpx2
 import trio
@@ -77,21 +78,34 @@ class S3Store:
             await self._client.delete_object(Bucket=self._bucket, Key=key)
 
     async def anonymous_rights(self, prefix: str) -> list[str]:
-        """Which of `read` and `write` need no credentials. A store that is down shows none."""
+        """Which of `list`, `read` and `write` need no credentials there.
+
+        A store that is down shows none, and one where our own keys may not write only `list`.
+        """
         key, rights = f"{prefix}.probe-{secrets.token_hex(8)}", list[str]()
         target = {"Bucket": self._bucket, "Key": key}
+
+        async def attempt(right: str, method: str, url: str) -> None:
+            if (await self._http.request(method, url)).is_success:
+                rights.append(right)
+
         with (
             trio.move_on_after(_TRIAL_SECONDS),
             contextlib.suppress(ObjectStorageUnavailable),
             _as_outage(),
         ):
+            bucket_url = await self._unsigned_url("head_bucket", {"Bucket": self._bucket})
+            query = urlencode({"list-type": 2, "max-keys": 1, "prefix": prefix})
+            await attempt("list", "GET", f"{bucket_url}?{query}")
             await self._client.put_object(**target, Body=b"")
-            url = (await self._client.generate_presigned_url("get_object", target)).split("?")[0]
-            for right, method in (("read", "GET"), ("write", "PUT")):
-                if (await self._http.request(method, url)).is_success:
-                    rights.append(right)
+            url = await self._unsigned_url("get_object", target)
+            await attempt("read", "GET", url)
+            await attempt("write", "PUT", url)
             await self.delete(key)
         return rights
+
+    async def _unsigned_url(self, operation: str, target: dict[str, str]) -> str:
+        return str(await self._client.generate_presigned_url(operation, target)).split("?")[0]
 
     async def _get(self, key: str) -> httpx2.Response:
         """botocore only signs it. Its own call costs far more, which many small inputs feel."""
