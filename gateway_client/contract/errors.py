@@ -276,6 +276,10 @@ class BackendUnavailable(ComputeUnavailable):
     """The sandbox runtime is failing."""
 
 
+class NoSuitableBackend(BackendUnavailable):
+    """No configured backend can run this class and image. Trying again does not help."""
+
+
 class CapacityExhausted(ComputeUnavailable):
     """The service has no room for another environment."""
 

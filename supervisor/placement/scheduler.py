@@ -4,7 +4,12 @@ from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, field
 
 from gateway_client.contract.environments import State
-from gateway_client.contract.errors import BackendUnavailable, CapacityExhausted, EgressNotAllowed
+from gateway_client.contract.errors import (
+    BackendUnavailable,
+    CapacityExhausted,
+    EgressNotAllowed,
+    NoSuitableBackend,
+)
 from runtime.egress.policy import Egress
 from supervisor.environments.settings import Need
 from supervisor.placement.fleet import Site
@@ -44,7 +49,7 @@ def choose(
     """Spares do not count here, since they give way. Priority breaks every tie."""
     fit = [site for site in sites if site.can_run(need)]
     if not fit:
-        raise BackendUnavailable(
+        raise NoSuitableBackend(
             f"no backend here can run resource_class {need.class_name} with image_ref"
             f" {need.image_ref} under this backend_policy"
         )

@@ -54,7 +54,7 @@ async def test_policy_class_and_image_each_narrow_the_choice(world, autojump_clo
         {"image_ref": "big"},
     ):
         assert (await world.create(**fields)).backend_id == "cluster"
-    with pytest.raises(errors.BackendUnavailable, match="no backend here"):
+    with pytest.raises(errors.NoSuitableBackend, match="no backend here"):
         await world.create("bob", resource_class="far", backend_policy="local")
     with pytest.raises(errors.InvalidRequest, match="image_ref"):
         await world.create("bob", image_ref="registry/other")

@@ -1,4 +1,5 @@
 import asyncio
+import re
 from concurrent.futures import ThreadPoolExecutor
 
 import anyio
@@ -112,3 +113,11 @@ def test_variables_from_a_file_saved_on_windows_work(service):
     with SyncComputeClient.from_env(variables) as client:
         assert client.list_environments(user_id="ada", thread_id="t1").environments == []
         assert client.check_poll_available()
+
+
+def test_a_class_that_no_backend_can_run_is_asked_for_once(service):
+    with SyncComputeClient(service.url, service.secret) as client:
+        with pytest.raises(errors.NoSuitableBackend):
+            client.create_environment(user_id="ada", thread_id="t1", resource_class="gpu-small")
+    [counted] = re.findall(r'status="NoSuitableBackend".* (.*)', service.http.get("/metrics").text)
+    assert counted == "1.0"

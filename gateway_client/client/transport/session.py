@@ -22,6 +22,7 @@ from gateway_client.contract.errors import (
     ComputeUnavailable,
     ExecServiceError,
     InvalidRequest,
+    NoSuitableBackend,
 )
 from gateway_client.contract.fields import ErrorResponse, ResponseModel, as_request_error
 from gateway_client.contract.tools import Tool
@@ -124,7 +125,8 @@ class Session:
             try:
                 return await attempt()
             except ExecServiceError as error:
-                if not (error.retry_after or isinstance(error, ComputeUnavailable)):
+                may_pass = error.retry_after or isinstance(error, ComputeUnavailable)
+                if not may_pass or isinstance(error, NoSuitableBackend):
                     raise
                 give_up = give_up or time.monotonic() + self._retry_seconds
                 if time.monotonic() + error.retry_after + pause > give_up:
