@@ -13,10 +13,17 @@ _UNSEEN = "[\u00a0\u2000-\u200d\u202f\u2060\u3000]"
 _LOOKALIKE = re.compile(
     rf"[ -]*(?:[\w.-]+ *({_UNSEEN}|\uff1a)"  # In or for the colon.
     rf"|(?:[\w.-]+: *)?({_UNSEEN}|[\u2018\u201c])"  # Before a name or a value.
-    rf"|.*({_UNSEEN}) *$)"
+    rf"|[\w.-]+: *[\[{{](?:.*[,:])? *([\u2018\u201c])"  # The same, between brackets.
+    rf"|.*({_UNSEEN}) *(?:#|$))"
 )
-_COMMENT = re.compile(r"(^|\s)#.*")
-_STRAY = {"'\\t'": "has a tab; use spaces", "'`'": "has a backquote; leave out a Markdown fence"}
+_COMMENT = re.compile(r"(^|[ \t])#.*")
+_STRAY = {
+    "'\\t'": "has a tab; use spaces",
+    "'`'": "has a backquote; leave out a Markdown fence",
+    # YAML's own messages would quote the value.
+    "undefined alias": "has a value that begins with *; put it in quotes",
+    " tag ": "has a value that begins with !; put it in quotes",
+}
 
 
 def parse_yaml(text: str | bytes) -> Any:
