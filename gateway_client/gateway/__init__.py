@@ -5,17 +5,23 @@ import `storage`, `billing` and all below them.
 """
 
 from gateway_client.gateway.admin_routes import AdminRoutes
+from gateway_client.gateway.counters import Counters
 from gateway_client.gateway.importer import ImportReport
 from gateway_client.gateway.lifespan import Gateway
 from gateway_client.gateway.settings import GatewaySettings
+from gateway_client.gateway.turns.options import TurnOptions
 from gateway_client.gateway.turns.turn import AgentRun, Turn, TurnResult
+from gateway_client.gateway.workdirs import ThreadWorkdirs
 
 __all__ = [
     "AdminRoutes",
     "AgentRun",
+    "Counters",
     "Gateway",
     "GatewaySettings",
     "ImportReport",
+    "ThreadWorkdirs",
     "Turn",
+    "TurnOptions",
     "TurnResult",
 ]

@@ -3,9 +3,11 @@
 import dataclasses
 import inspect
 import json
+import re
 from enum import Enum
 from importlib import import_module
 from pathlib import Path
+from typing import is_typeddict
 
 import typer.main
 from pydantic import BaseModel
@@ -14,6 +16,7 @@ from daemon.cli import app
 from daemon.config import Config
 from daemon.http.openapi import openapi_document
 from gateway_client import cli, errors, routes
+from gateway_client.billing import Pricing
 
 FOLDER = Path(__file__).parent
 PACKAGES = [
@@ -44,8 +47,9 @@ def _openapi():
 
 
 def _config():
-    schema = Config.model_json_schema()
-    yield from _schemas({"Config": schema} | schema["$defs"])
+    for model in (Config, Pricing):
+        schema = model.model_json_schema()
+        yield from _schemas({model.__name__: schema} | schema["$defs"])
 
 
 def _schemas(schemas):
@@ -106,15 +110,23 @@ def _members(cls):
     if issubclass(cls, Enum):
         yield from cls.__members__
         return
+    if is_typeddict(cls):
+        yield from cls.__annotations__
+        return
     fields = set(cls.model_fields) if issubclass(cls, BaseModel) else set()
     if dataclasses.is_dataclass(cls):
         fields = {each.name for each in dataclasses.fields(cls)}
     ours = [each for each in cls.__mro__ if each.__module__.startswith("gateway_client")]
+    for each in ours:
+        fields |= set(re.findall(r"self\.([a-z]\w*)(?::[^=\n]+)? = ", inspect.getsource(each)))
     for name in fields | {name for each in ours for name in vars(each)}:
         if name.startswith(("_", "model_")) and name != "__init__":
             continue
         member = None if name in fields else getattr(cls, name)
-        yield name + (_signature(member) if inspect.isroutine(member) else "")
+        signature = _signature(member) if inspect.isroutine(member) else ""
+        # One that takes private parts is called by the library alone.
+        if not (name == "__init__" and ", _" in signature):
+            yield name + signature
 
 
 def _signature(function):

@@ -28,7 +28,11 @@ from tests.harness.gateway import content_of
 from tests.harness.postgres import Postgres
 
 STORED = Path(__file__).with_name("stored")
-SERVICE_SETTINGS = {"warm_pools.enabled": False, "cleanup.retention_days": 10_000}
+SERVICE_SETTINGS = {
+    "warm_pools.enabled": False,
+    "cleanup.retention_days": 10_000,
+    "cleanup.audit_retention_days": 10_000,
+}
 SERVICE_SAMPLE = STORED / f"service-{len(migrations._migrations)}.tar.xz"
 GATEWAY_SAMPLES = {
     kind: STORED / f"gateway-{kind}-{SCHEMA_VERSION}.tar.xz" for kind in ("postgresql", "sqlite")
@@ -40,6 +44,8 @@ _LEFT_OUT = {"agent.pyz", "init", "config.yaml", "log"}
 def unpack(sample, folder):
     """Return what the sample's maker answered."""
     with tarfile.open(sample) as archive:
+        # From Python 3.14 on, the default would drop the owners.
+        archive.extraction_filter = lambda member, _: member
         archive.extractall(folder, numeric_owner=True)
     return json.loads((folder / "answers.json").read_text())
 
