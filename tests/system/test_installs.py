@@ -7,7 +7,7 @@ from tests.harness.installs import CHECKOUT, run
 
 
 @pytest.fixture(scope="module")
-def from_git(installs):
+def git_url(installs):
     """A repository of the checkout's present files, so that uncommitted work is tested too."""
     copy = installs.folder / "repository"
     listed = run(
@@ -20,20 +20,21 @@ def from_git(installs):
     author = ("-c", "user.name=test", "-c", "user.email=test@localhost")
     for step in (["init"], ["add", "."], [*author, "commit", "--message=test"]):
         run("git", *step, cwd=copy)
-    return installs.install("git", f"git+file://{copy}")
+    return f"git+file://{copy}"
 
 
 @pytest.mark.parametrize("source", ["wheel", "git"])
-def test_an_installed_service_runs_a_job(request, installs, tmp_path, source):
-    programs = installs.from_wheel if source == "wheel" else request.getfixturevalue("from_git")
+def test_an_installed_service_runs_a_job(installs, git_url, tmp_path, source):
+    programs = installs.from_wheel if source == "wheel" else installs.install("git", git_url)
     (tmp_path / "in").write_text("abc")
     with Dev(tmp_path, program=programs / "exec-service") as dev:
         assert dev.run("--input", "in", "--", "tr a-z A-Z < in | tee out")[:2] == (0, "ABC")
     assert (tmp_path / "outputs/out").read_text() == "ABC"
 
 
-def test_the_client_installs_and_works_alone(installs, service):
-    programs = installs.install("client", installs.client_wheel)
+def test_the_client_installs_from_git_and_works_alone(installs, git_url, service):
+    wanted = f"exec-service-gateway-client @ {git_url}#subdirectory=gateway_client"
+    programs = installs.install("client", wanted)
     script = f"""
 from importlib.util import find_spec
 from gateway_client import SyncComputeClient
