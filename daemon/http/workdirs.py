@@ -9,16 +9,16 @@ from supervisor.control_plane import ControlPlane
 
 
 def workdir_handlers(plane: ControlPlane) -> dict[str, Handler]:
-    keeper, grants, clock = plane.workdirs, plane.grants, plane.services.clock
+    manager, grants, clock = plane.workdirs, plane.grants, plane.services.clock
 
     async def list_workdirs(caller: Caller, _: object) -> workdirs.ListWorkdirsResponse:
-        return workdirs.ListWorkdirsResponse(workdirs=await keeper.of_user(caller.auth.user_id))
+        return workdirs.ListWorkdirsResponse(workdirs=await manager.of_user(caller.auth.user_id))
 
     async def delete_workdir(
         caller: Caller, request: workdirs.WorkdirRequest
     ) -> workdirs.DeleteWorkdirResponse:
         order = caller.order(tools.DELETE_WORKDIR, "workdir", request.workdir_id, clock())
-        await keeper.delete(caller.auth.user_id, request.workdir_id, order)
+        await manager.delete(caller.auth.user_id, request.workdir_id, order)
         return workdirs.DeleteWorkdirResponse(deleted=request.workdir_id)
 
     async def grant_skill(caller: Caller, request: skills.SkillRequest) -> skills.SkillChange:
@@ -34,9 +34,9 @@ def workdir_handlers(plane: ControlPlane) -> dict[str, Handler]:
 
     bridged = (tool.name for tool in tools.TOOLS if hasattr(plane.bridge, tool.name))
     return {
-        tools.CREATE_WORKDIR.name: lambda caller, asked: keeper.create(caller.auth.user_id, asked),
+        tools.CREATE_WORKDIR.name: lambda caller, asked: manager.create(caller.auth.user_id, asked),
         tools.LIST_WORKDIRS.name: list_workdirs,
-        tools.GET_WORKDIR.name: lambda caller, asked: keeper.status(
+        tools.GET_WORKDIR.name: lambda caller, asked: manager.status(
             caller.auth.user_id, asked.workdir_id
         ),
         tools.DELETE_WORKDIR.name: delete_workdir,

@@ -118,7 +118,8 @@ def budget(
 
 
 def _least(requested: int | None, ceiling: int, affordable: int) -> tuple[int, str]:
-    limits = [(requested, "requested"), (ceiling, "plan"), (affordable, "balance")]
+    # The plan wins a tie, since a resumed turn that names no limit asks for the plan's.
+    limits = [(ceiling, "plan"), (requested, "requested"), (affordable, "balance")]
     given = [(seconds, name) for seconds, name in limits if seconds is not None]
     return min(given, key=lambda limit: limit[0])
 

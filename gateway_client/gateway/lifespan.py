@@ -192,7 +192,7 @@ class Gateway:
             if not self._can_settle:
                 raise ComputeUnavailable(
                     "usage cannot be read, so a turn would get no files and no charge;"
-                    " check EXECUTION_ADMIN_TOKEN"
+                    " if this lasts, check EXECUTION_ADMIN_TOKEN"
                 )
             return
         counters.ready_checks_failed += 1
