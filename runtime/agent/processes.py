@@ -7,7 +7,7 @@ import os
 import resource
 import signal
 import time
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Collection, Iterable
 
 from runtime.agent.loop import Loop
 
@@ -60,6 +60,11 @@ def with_descendants(roots: Iterable[int], table: list[Process]) -> set[int]:
             found.add(pid)
             unvisited += children.get(pid, ())
     return found
+
+
+def parents_first(chosen: Collection[int], table: list[Process]) -> list[int]:
+    by_age = sorted(table, key=lambda each: (each.started, each.pid))
+    return [each.pid for each in by_age if each.pid in chosen]
 
 
 def send(pid: int, signal_number: int) -> bool:

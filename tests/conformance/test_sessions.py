@@ -130,7 +130,7 @@ def test_python_keeps_its_state_through_errors_and_timeouts(python, sh, processe
     }
     assert "status 3" in python("!exit 3").stderr
 
-    awaiting = "import asyncio\nawait asyncio.sleep(.6)\nx = 0"
+    awaiting = "import asyncio\ngo = asyncio.Event()\nawait go.wait()\nx = 0"
     for endless in (
         "x += 1\nwhile True: pass",
         "os.system('sleep 701'); x = 0",
@@ -141,7 +141,7 @@ def test_python_keeps_its_state_through_errors_and_timeouts(python, sh, processe
         assert (late.exit_code, late.timed_out, late.kept) == (124, True, "everything")
     assert "sleep 701" not in processes()
 
-    python("await asyncio.sleep(.2)\nfrom IPython.display import HTML, clear_output")
+    python("go.set(); await asyncio.sleep(.2)\nfrom IPython.display import HTML, clear_output")
     progress = "for n in range(120): clear_output(wait=True); bar = display(n, display_id=True)"
     rich = python(f"{progress}\nbar.update(HTML('<b>温</b>'))\n!echo $x")
     assert ([each.html for each in rich.results], rich.stdout) == (["<b>温</b>"], "6\n")

@@ -73,7 +73,10 @@ class PythonSession(Session):
     def _signal_newer(self, resident: Resident, call: Call, number: int) -> None:
         """All that this call has started. An interrupt also goes to the interpreter."""
         keeper, own = resident.command.keeper, resident.command.job.pid
-        for pid in keeper.tree(processes.snapshot(), call.older_processes) if keeper else ():
+        table = processes.snapshot()
+        newer = keeper.tree(table, call.older_processes) if keeper else ()
+        # A parent that saw its child end before its own signal came would go on to its next line.
+        for pid in processes.parents_first(newer, table):
             if number == signal.SIGINT or not (pid == own or _tracks_resources(pid)):
                 processes.send(pid, number)
 
