@@ -66,11 +66,14 @@ def of_user(transaction: Transaction, user_id: str, include_finished: bool) -> l
 def page(transaction: Transaction, query: EnvironmentQuery) -> list[EnvironmentRow]:
     """One row more than the limit, if there is one."""
     cursor = "SELECT created_at, environment_id FROM exec_environments WHERE environment_id = ?"
+    # Nearly all of history is STOPPED, and by the index of states all of it would be sorted.
+    # The plus sign keeps SQLite from that index.
+    state = "+state" if query.state is State.STOPPED else "state"
     clause, values = where(
         {
             "user_id = ?": query.user_id,
             "thread_id = ?": query.thread_id,
-            "state = ?": query.state,
+            f"{state} = ?": query.state,
             "resource_class = ?": query.resource_class,
             "idempotency_key = ?": query.idempotency_key,
             "created_at >= ?": query.created_after,

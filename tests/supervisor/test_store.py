@@ -6,6 +6,7 @@ import apsw
 import pytest
 
 from gateway_client import State, errors
+from gateway_client.contract.admin.environments import EnvironmentQuery
 from gateway_client.contract.admin.usage import PendingUsageRequest, UsageSummaryQuery
 from gateway_client.contract.environments import OutputManifest
 from runtime.backend import Resources
@@ -89,6 +90,23 @@ async def test_unpaid_records_do_not_hide_later_ones(database):
     listed = [each.environment_id for each in first.records + second.records]
     assert listed == ["env_0", "env_2", "env_3", "env_4"]
     assert second.next_after_id is None
+
+
+async def test_a_page_of_stopped_environments_costs_no_more_as_history_grows(database):
+    def steps_for_a_page(transaction):
+        steps = []
+        transaction._connection.set_progress_handler(lambda: bool(steps.append(1)), 1)
+        page = environments.page(transaction, EnvironmentQuery(state=State.STOPPED, limit=2))
+        transaction._connection.set_progress_handler(None)
+        assert len(page) == 3
+        return len(steps)
+
+    costs = []
+    for numbers in (range(5), range(5, 50)):
+        for n in numbers:
+            await add(database, f"env_{n:02}", State.STOPPED)
+        costs.append(await database.transact(steps_for_a_page))
+    assert 0 < costs[1] <= costs[0]
 
 
 async def test_a_database_has_one_daemon_and_keeps_its_identity(tmp_path):
