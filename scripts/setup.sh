@@ -76,9 +76,14 @@ venv_stamp() {
     sha256sum | cut -c1-16)"
 }
 
+# pip_setting NAME: from any of pip's files, where `pip config get` reads the user's alone.
+pip_setting() {
+  { pip config list 2>/dev/null || true; } | sed -n "s/^global\.$1='\(.*\)'$/\1/p"
+}
+
 # uv_install VENV PIP_ARGUMENT...: from the index that pip would use.
 uv_install() {
-  local index=${PIP_INDEX_URL:-$("$VENV/bin/pip" config get global.index-url 2>/dev/null || true)}
+  local index=${PIP_INDEX_URL:-$(pip_setting index-url)}
   "$VENV/bin/uv" pip install --python "$1" --link-mode copy ${index:+--default-index "$index"} "${@:2}"
 }
 
