@@ -7,6 +7,8 @@ import tempfile
 from functools import cached_property
 from pathlib import Path
 
+from tests.harness.scratch import SCRATCH
+
 CHECKOUT = Path(__file__).parents[2]
 LOCK = CHECKOUT / "requirements-dev.lock"
 IMAGE = "localhost/exec-service-python"
@@ -46,7 +48,7 @@ class Installs:
     """The project built and installed outside the checkout, where any user can read it."""
 
     def __enter__(self):
-        self.folder = Path(tempfile.mkdtemp(prefix="exec-installs-"))
+        self.folder = Path(tempfile.mkdtemp(prefix="exec-installs-", dir=SCRATCH))
         self.folder.chmod(0o755)
         return self
 

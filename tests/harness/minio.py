@@ -4,12 +4,14 @@ import os
 import secrets
 import shutil
 import subprocess
+import tempfile
 
 import httpx
 from botocore.config import Config
 from botocore.session import get_session
 
 from gateway_client import InputObject
+from tests.harness.scratch import SCRATCH
 from tests.harness.waiting import free_port, wait_for
 
 
@@ -32,13 +34,14 @@ class Minio:
         )
 
     def __enter__(self):
+        self._data = tempfile.mkdtemp(prefix="exec-minio-", dir=SCRATCH or self.folder)
         self.start()
         self.s3.create_bucket(Bucket=self.bucket)
         return self
 
     def __exit__(self, *_):
         self.stop()
-        shutil.rmtree(self.folder / "data")
+        shutil.rmtree(self._data)
 
     def start(self):
         variables = {
@@ -50,7 +53,7 @@ class Minio:
         }
         with (self.folder / "log").open("ab") as log:
             self.process = subprocess.Popen(
-                ["minio", "server", "--address", f"127.0.0.1:{self.port}", self.folder / "data"],
+                ["minio", "server", "--address", f"127.0.0.1:{self.port}", self._data],
                 env=os.environ | variables | {"HOME": str(self.folder)},
                 stdout=log,
                 stderr=log,

@@ -12,6 +12,7 @@ from pathlib import Path
 import psycopg
 
 from tests.harness.installs import run
+from tests.harness.scratch import SCRATCH
 from tests.harness.waiting import wait_for
 
 
@@ -19,7 +20,7 @@ class Postgres:
     """A server of its own, which listens only on a socket in its folder."""
 
     def __enter__(self):
-        self.folder = Path(tempfile.mkdtemp(prefix="exec-postgres-"))
+        self.folder = Path(tempfile.mkdtemp(prefix="exec-postgres-", dir=SCRATCH))
         self._as_owner = {"cwd": "/"}
         if os.geteuid() == 0:
             nobody = pwd.getpwnam("nobody")
