@@ -17,7 +17,11 @@ ENV PIP_BREAK_SYSTEM_PACKAGES=1 \
     PIP_DISABLE_PIP_VERSION_CHECK=1 \
     MATPLOTLIBRC=/etc/matplotlibrc
 
-RUN python3 -m pip install --no-cache-dir numpy pandas matplotlib ipython \
+# pip would also compile the packages' own tests, which nobody imports. Like pip, the build passes
+# over a file that does not compile.
+RUN python3 -m pip install --no-cache-dir --no-compile numpy pandas matplotlib ipython \
+    && python3 -c "import compileall, re, sysconfig; \
+compileall.compile_dir(sysconfig.get_path('purelib'), rx=re.compile('/tests/'), quiet=1)" \
     && printf 'backend: Agg\nfont.family: DejaVu Sans, WenQuanYi Micro Hei\n' > /etc/matplotlibrc
 
 # Every program loads the locale at its start. One archive opens faster than a dozen files.
