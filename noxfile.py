@@ -10,13 +10,8 @@ import nox
 nox.options.default_venv_backend = "none"
 nox.options.sessions = ["lint", "types", "unit", "integration"]
 
-SYSTEM_SHARE = ["tests/gateway/test_commands.py", "tests/gateway/test_migrations.py"]
 # These wait about as much as they work, so each list gets a process of its own. They end together.
-LANES = [
-    ["tests/conformance"],
-    ["tests/system", *SYSTEM_SHARE],
-    ["tests/gateway", "tests/chaos", *(f"--ignore={each}" for each in SYSTEM_SHARE)],
-]
+LANES = [["tests/conformance"], ["tests/system"], ["tests/gateway", "tests/chaos"]]
 # About half of the time of the conformance suite, whose other files make the second lane.
 HALF = [
     f"tests/conformance/test_{name}.py"
@@ -51,7 +46,7 @@ def types(session: nox.Session) -> None:
 @nox.session
 def unit(session: nox.Session) -> None:
     """Tests that need no sandbox and no server."""
-    ignored = [f"--ignore={folder}" for lane in LANES for folder in lane if folder[0] != "-"]
+    ignored = [f"--ignore={folder}" for lane in LANES for folder in lane]
     rest = ["--ignore=tests/kubernetes", "--ignore=tests/simulation", *ignored]
     side_by_side(session, [["tests/simulation"], rest])
 
