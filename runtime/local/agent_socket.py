@@ -13,6 +13,9 @@ from runtime.backend import SandboxGone
 
 _CREDENTIALS = struct.Struct("iII")
 _DESCRIPTOR = struct.Struct("i")
+# Room for a chunk of a file, which otherwise takes several turns of each side. The kernel may
+# grant less (net.core.wmem_max), and uses memory only for what is unread.
+_SEND_BUFFER_BYTES = 2**20
 
 
 @contextlib.contextmanager
@@ -43,6 +46,7 @@ async def accept_only(
             unless_taken.callback(stream.socket.close)
             peer = stream.getsockopt(socket.SOL_SOCKET, socket.SO_PEERCRED, _CREDENTIALS.size)
             if _CREDENTIALS.unpack(peer)[0] == pid:
+                stream.setsockopt(socket.SOL_SOCKET, socket.SO_SNDBUF, _SEND_BUFFER_BYTES)
                 proxy_listener = await _receive_listener(stream)
                 unless_taken.pop_all()
                 return stream, proxy_listener
