@@ -15,6 +15,7 @@ from tests.harness.daemon import Daemon, memory_of, reset_peak_memory
 from tests.harness.minio import Minio
 
 _GIB = 2**30
+_ROUNDS = 5
 
 
 def _store_large(service: Daemon, minio: Minio) -> InputObject:
@@ -67,13 +68,15 @@ async def transfers(service: Daemon, minio: Minio) -> AsyncIterator[bool]:
         reset_peak_memory(pid := service.process.pid)
         idle = memory_of(pid)
         with peers.worker("transfers", options, service.folder / "boto3.log") as boto3:
-            for title, ours, theirs, rounds, target in (
-                ("An input of 1 GiB", lambda: create([large]), "download", 2, 1 / 0.7),
-                ("An artifact of 1 GiB", artifact, "upload", 2, 1 / 0.7),
-                ("1,000 inputs of 4 KiB", lambda: create(small), "small files", 5, 1),
+            for title, ours, theirs, target in (
+                ("An input of 1 GiB", lambda: create([large]), "download", 1 / 0.7),
+                ("An artifact of 1 GiB", artifact, "upload", 1 / 0.7),
+                ("1,000 inputs of 4 KiB", lambda: create(small), "small files", 1),
             ):
                 contenders = {"ours": ours, "boto3 and SHA-256": boto3(theirs)}
-                times = await interleave(contenders, rounds, rest, warm_up_rounds=0)
+                # A virtual machine may hand idle memory back to its host. Whoever first fills it
+                # again then pays seconds for it, so that round does not count.
+                times = await interleave(contenders, _ROUNDS, rest, warm_up_rounds=1)
                 print_times(title, times)
                 yield meets_ratio(times, *contenders, target)
             await rest()
