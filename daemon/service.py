@@ -69,6 +69,8 @@ async def run_service(config: Config, *, is_dev: bool, on_ready: Callable[[str],
             log.info("listening", operation="startup", status="ok", url=url)
             # What start-up has made lasts, and need not be looked through by every collection.
             gc.freeze()
+            # At start-up's threshold, garbage would lie for minutes and fragment the heap.
+            gc.set_threshold(700)
             on_ready(url)
             await supervisor.run([Child("signals", stop_on_signal), *children], stop)
 
