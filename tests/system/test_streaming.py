@@ -134,9 +134,10 @@ def test_a_gibibyte_passes_through_in_flat_memory(service, tmp_path, loop, size)
         file.seek(size - 3)
         file.write(b"end")
     processes = [os.getpid(), service.process.pid, service.agent_pid(env.environment_id)]
-    for pid in processes:
+    # Only root may reset the agent's peak, so its start counts against it too.
+    for pid in processes[:2]:
         reset_peak_memory(pid)
-    idle = [memory_of(pid) for pid in processes]
+    idle = [memory_of(pid, "VmRSS") for pid in processes]
 
     async def main():
         async with ComputeClient(service.url, service.secret) as client:
