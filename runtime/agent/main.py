@@ -8,22 +8,19 @@ import resource
 import signal
 import sys
 from collections.abc import Awaitable, Callable
-from functools import partial
 
 from gateway_client.contract import paths
 from runtime.agent import confine, gauges, helper, link, linux, places, seccomp, users
 from runtime.agent.commands.runner import Commands
 from runtime.agent.disk import Disk
 from runtime.agent.execution import Execution
-from runtime.agent.files import entries, outputs, reshaping, search, tools, transfers
 from runtime.agent.image import Image
 from runtime.agent.loop import Loop
 from runtime.agent.ports import Ports
 from runtime.agent.processes import Processes
 from runtime.agent.records import Records, Reply, Work
-from runtime.agent.router import Router
+from runtime.agent.router import Router, loaded_on_use
 from runtime.agent.snapshots.handlers import Snapshots
-from runtime.agent.watching.watches import Watches
 from runtime.protocol import control, files, ports, watching
 from runtime.protocol.messages import Done, Request, Route
 
@@ -49,34 +46,16 @@ class Agent:
             loop, self._commands, self._disk, self._records.has_predecessor
         )
         self._has_proxy = has_proxy
-        self._watches = Watches(loop)
         self._snapshots = Snapshots(loop, self._records, lambda: execution.image.write_settings())
         self._image: Image | None = None
         self._deadline: object = None
         self._has_had_a_user = False
-        file_tools, find = tools.Files(loop, self._disk), partial(search.in_child, loop, children)
-        reshaper = reshaping.Reshaping(loop, self._disk)
-        transfer = transfers.Transfers(loop, self._disk, self._once)
-        on_files = [
-            files.ReadLines.handled_by(file_tools.read_lines),
-            files.ReadBytes.handled_by(file_tools.read_bytes),
-            files.WriteFile.handled_by(file_tools.write),
-            files.EditFile.handled_by(file_tools.edit),
-            files.ListFolder.handled_by(file_tools.list_folder),
-            files.DescribeEntries.handled_by(partial(entries.describe, loop)),
-            files.MakeFolder.handled_by(entries.make_folder),
-            files.SetAttributes.handled_by(entries.set_attributes),
-            files.GlobFiles.handled_by(find),
-            files.GrepFiles.handled_by(find),
-            files.DeleteFile.handled_by(reshaper.delete),
-            files.MoveFile.handled_by(reshaper.move),
-            files.DescribeFile.handled_by(transfer.describe),
-            files.Download.handled_by(transfer.download),
-            files.Upload.handled_by(transfer.upload),
-            files.UnpackArchive.handled_by(transfer.unpack_archive),
-            files.LinkInput.handled_by(transfer.link_input),
-            files.RemoveInput.handled_by(transfer.remove_input),
-        ]
+
+        def load_file_routes() -> list[Route]:
+            from runtime.agent.files.routes import file_routes
+
+            return file_routes(loop, self._disk, children, self._once, self._as_its_user)
+
         routes = [
             control.Configure.handled_by(self._configure),
             control.Inspect.handled_by(self._inspect),
@@ -84,10 +63,9 @@ class Agent:
             control.Halt.handled_by(self._halt),
             files.UnpackImageFiles.handled_by(self._unpack_image_files),
             ports.ConnectPort.handled_by(Ports(loop, has_proxy).connect),
-            watching.WatchFiles.handled_by(self._watch_files),
+            *loaded_on_use([watching.WatchFiles], self._load_watch_route),
             *execution.routes(),
-            *(map(self._as_its_user, on_files) if users.IS_ROOT else on_files),
-            *outputs.Outputs(loop).routes(),
+            *loaded_on_use(files.IN_AGENT, load_file_routes),
             *self._snapshots.routes(),
         ]
         self.router = Router(routes, self._once)
@@ -98,7 +76,7 @@ class Agent:
         def handle(call: Request[object], *stream: object) -> Awaitable[object]:
             return users.run_as(self._execution.image.user(call.user), handler(call, *stream))
 
-        return kind, handle
+        return (kind, handle) if users.IS_ROOT else route
 
     async def _once(self, key: str, fingerprint: str, work: Work) -> Reply:
         async def if_running() -> Reply:
@@ -168,8 +146,15 @@ class Agent:
         await self._disk.refresh(os.path.getsize(places.IMAGE_FILES))
         return Done()
 
-    async def _watch_files(self, call: watching.WatchFiles) -> watching.Changes:
-        return await self._watches.read(call, self._execution.image.user(call.user))
+    def _load_watch_route(self) -> list[Route]:
+        from runtime.agent.watching.watches import Watches
+
+        watches = Watches(self._loop)
+
+        def read(call: watching.WatchFiles) -> Awaitable[watching.Changes]:
+            return watches.read(call, self._execution.image.user(call.user))
+
+        return [watching.WatchFiles.handled_by(read)]
 
     async def _measure(self, _: control.Measure) -> control.Measurement:
         return await gauges.measure(self._loop, await self._disk.used())
@@ -209,6 +194,8 @@ def main(network: str) -> None:
 
 def _empty_shared_memory() -> None:
     """A Pod's /dev/shm outlives its containers, and what is left there still takes its memory."""
+    from runtime.agent.files import reshaping
+
     with contextlib.suppress(OSError), os.scandir("/dev/shm") as entries:
         for entry in entries:
             for _removed in reshaping.removing(entry.path):

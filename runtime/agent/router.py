@@ -3,15 +3,20 @@
 from __future__ import annotations
 
 import json
+from collections.abc import Callable, Iterable
+from functools import cache
 
 from gateway_client.contract import errors
 from runtime.agent import confine
 from runtime.agent.loop import Cancelled
 from runtime.agent.records import Reply, RunOnce
-from runtime.protocol import control, frames
+from runtime.protocol import IS_BUNDLED, control, frames
 from runtime.protocol.flow import CHUNK_BYTES, Stream
 from runtime.protocol.frames import Frame
 from runtime.protocol.messages import Operation, Request, Route, StreamOperation
+
+if not IS_BUNDLED:
+    from typing import Any
 
 _AS_JSON = json.JSONEncoder(default=vars).encode
 
@@ -58,6 +63,18 @@ class Router:
 
     async def _greet(self, _: control.Hello) -> control.Greeting:
         return control.Greeting(version=control.VERSION, capabilities=list(self._operations))
+
+
+def loaded_on_use(
+    operations: Iterable[type[Request[Any]]], load: Callable[[], list[Route]]
+) -> list[Route]:
+    """Routes whose handlers `load` makes at the first call, so that the agent starts sooner."""
+    handlers = cache(lambda: dict(load()))
+
+    def handle(request: Request[object], *stream: Stream) -> object:
+        return handlers()[type(request)](request, *stream)
+
+    return [(each, handle) for each in operations]
 
 
 async def _unknown_operation(*_: object) -> object:

@@ -24,9 +24,32 @@ def agent_arguments(has_network: bool, allows_user_namespaces: bool = False) -> 
 
 AGENT_VARIABLES = {"HOME": places.HOME, "USER": "sandbox", "LOGNAME": "sandbox", "LANG": "C.UTF-8"}
 
-# The argument names a program of a Pod's second container or of the bridge, or else the agent's
-# network.
-_MAIN = b"""import sys
+# Importing each module from the zip file would take a fifth of the agent's start, so the bytecode
+# of all of them is one member. The argument names a program of a Pod's second container or of the
+# bridge, or else the agent's network.
+_MAIN = b"""import marshal, sys
+from importlib.machinery import ModuleSpec
+from importlib.util import MAGIC_NUMBER
+
+class Compiled:
+    def __init__(self, modules):
+        self.modules = modules
+
+    def find_spec(self, name, path, target=None):
+        if name in self.modules:
+            return ModuleSpec(name, self, is_package=self.modules[name][0])
+
+    def create_module(self, spec):
+        return None
+
+    def exec_module(self, module):
+        exec(marshal.loads(self.modules[module.__name__][1]), vars(module))
+
+bytecode = __loader__.get_data("bytecode")
+if bytecode.startswith(MAGIC_NUMBER):
+    sys.meta_path.insert(0, Compiled(marshal.loads(memoryview(bytecode)[len(MAGIC_NUMBER) :])))
+del bytecode
+
 program = sys.argv[-1]
 if program in ("hold", "relay", "end", "renew"):
     from runtime.agent import helper
@@ -48,6 +71,8 @@ else:
     main.main(program)
 """
 
+KERNEL_FOLDER = "runtime/agent/kernel/"
+"""The part of the bundle that runs as user code, on the image's Python."""
 _DAEMON_ONLY = ("runtime/protocol/channel.py", "runtime/protocol/version0.py")
 
 # The header of a .pyc that is never compared with its source.
@@ -57,12 +82,17 @@ _BYTECODE_HEADER = MAGIC_NUMBER + (1).to_bytes(4, "little") + bytes(8)
 @cache
 def agent_bundle() -> bytes:
     """An image with the daemon's own version of Python runs the bytecode, any other the source."""
-    archive = io.BytesIO()
+    archive, modules = io.BytesIO(), {}
     with zipfile.ZipFile(archive, "w") as bundle:
         for name, source in agent_sources().items():
             code = compile(source, f"{places.BUNDLE}/{name}", "exec", dont_inherit=True)
             bundle.writestr(name, source)
-            bundle.writestr(f"{name}c", _BYTECODE_HEADER + marshal.dumps(code))
+            if name == "__main__.py" or name.startswith(KERNEL_FOLDER):
+                bundle.writestr(f"{name}c", _BYTECODE_HEADER + marshal.dumps(code))
+            else:
+                module = name.removesuffix(".py").removesuffix("/__init__").replace("/", ".")
+                modules[module] = name.endswith("/__init__.py"), marshal.dumps(code)
+        bundle.writestr("bytecode", MAGIC_NUMBER + marshal.dumps(modules))
     return archive.getvalue()
 
 

@@ -10,7 +10,7 @@ from pathlib import Path
 
 import trio
 
-from runtime.backends.bundle import agent_sources
+from runtime.backends.bundle import KERNEL_FOLDER, agent_sources
 
 # What Python and its library import only when they need it.
 _IMPORTED_LATE = (
@@ -18,8 +18,6 @@ _IMPORTED_LATE = (
     *("warnings", "zipimport", "zlib"),
     *(f"encodings.{name}" for name in ("ascii", "cp437", "idna", "latin_1", "utf_8_sig")),
 )
-# This runs on the image's Python.
-_USER_CODE = "runtime/agent/kernel/"
 
 
 def copy_command(python: str, target: str) -> list[str]:
@@ -64,7 +62,7 @@ def _digest(folder: Path) -> str:
 def _modules() -> list[str]:
     names = set(_IMPORTED_LATE)
     for path, source in agent_sources().items():
-        for node in () if path.startswith(_USER_CODE) else ast.walk(ast.parse(source)):
+        for node in () if path.startswith(KERNEL_FOLDER) else ast.walk(ast.parse(source)):
             if isinstance(node, ast.Import):
                 names.update(each.name for each in node.names)
             elif isinstance(node, ast.ImportFrom) and node.module:

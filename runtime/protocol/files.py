@@ -376,3 +376,12 @@ class MeasureArchiveFile(ArchiveFile, Operation[DiskUse], op="measure_archive_fi
 
 class UnpackArchiveFile(ArchiveFile, Operation[Done], op="unpack_archive_file"):
     """Unpack the archive and flush it to disk, since the caller may then delete its own copy."""
+
+
+IN_AGENT = (
+    *(ReadLines, ReadBytes, WriteFile, EditFile, ListFolder, DescribeEntries, MakeFolder),
+    *(SetAttributes, GlobFiles, GrepFiles, DeleteFile, MoveFile, DescribeFile, Download, Upload),
+    *(UnpackArchive, LinkInput, RemoveInput, ScanOutputs, ClaimFiles, PlanArchive, PackArchive),
+    *(ReadOutput, StatOutput, HashOutput),
+)
+"""What the agent offers in its greeting, before it has loaded their handlers."""

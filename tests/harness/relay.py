@@ -63,17 +63,28 @@ class Relay:
             self._open.add(client)
             for each in (client, server):
                 each.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
-            threading.Thread(target=self._pass_replies, args=[server, client], daemon=True).start()
-            is_refused = False
-            while sent := client.recv(2**16):
-                self._flowing.wait()
-                if self.refuse_requests_with and self.refuse_requests_with in sent:
-                    is_refused = True
-                    client.sendall(_UNAVAILABLE)
-                if not is_refused:
-                    server.sendall(sent)
-            server.shutdown(socket.SHUT_RDWR)
+            replies = threading.Thread(
+                target=self._pass_replies, args=[server, client], daemon=True
+            )
+            replies.start()
+            with contextlib.suppress(OSError):
+                self._pass_requests(client, server)
+            # If a socket were closed under that thread, a `recv` that a signal restarts would read
+            # from whichever connection had the descriptor's number by then.
+            with contextlib.suppress(OSError):
+                server.shutdown(socket.SHUT_RDWR)
+            replies.join()
         self._open.discard(client)
+
+    def _pass_requests(self, client, server):
+        is_refused = False
+        while sent := client.recv(2**16):
+            self._flowing.wait()
+            if self.refuse_requests_with and self.refuse_requests_with in sent:
+                is_refused = True
+                client.sendall(_UNAVAILABLE)
+            if not is_refused:
+                server.sendall(sent)
 
     def _pass_replies(self, server, client):
         with contextlib.suppress(OSError):

@@ -68,18 +68,23 @@ def server(tmp_path_factory, monkeypatch):
         fake.shutdown()
 
 
+async def launch(server, folder):
+    image = await server.engine.find_image(SPEC.image)
+    return await server.engine.launch(SPEC, folder, image, to_collect=False)
+
+
 async def test_each_version_of_an_image_is_prepared_once(server, tmp_path):
     for server.image_id in ("first", "first", "second"):
         await server.engine.prepare_images(["absent", "image"])
     assert [each["image"] for each in server.created] == ["first", "second"]
-    await server.engine.launch(SPEC, SandboxFolder(tmp_path, None))
+    await launch(server, SandboxFolder(tmp_path, None))
     _, prepared, launched = server.created
     assert (launched["name"], launched["userns"]) == ("exec-env_1", prepared["userns"])
 
 
 async def test_a_start_outlasts_the_deletion_of_a_related_image(server, tmp_path):
     server.failing = ["/images/", "/images/", "/create"]
-    assert await server.engine.launch(SPEC, SandboxFolder(tmp_path, None)) == ("1", 7)
+    assert await launch(server, SandboxFolder(tmp_path, None)) == ("1", 7)
     assert server.failing == []
     server.failing = ["/images/"] * 4
     with pytest.raises(BackendUnavailable, match="/images/ failed"):
@@ -96,7 +101,7 @@ async def test_a_start_outlasts_the_timeout_while_its_image_is_copied(
 
     await server.engine.check()
     server.may_finish_copy.clear()
-    inspect = server.engine._inspect_image
+    inspect = server.engine.find_image
 
     async def then_shorten_the_timeout(image):
         found = await inspect(image)
@@ -104,8 +109,8 @@ async def test_a_start_outlasts_the_timeout_while_its_image_is_copied(
         threading.Thread(target=finish_after_the_timeout).start()
         return found
 
-    monkeypatch.setattr(server.engine, "_inspect_image", then_shorten_the_timeout)
-    assert await server.engine.launch(SPEC, SandboxFolder(tmp_path, None)) == ("1", 7)
+    monkeypatch.setattr(server.engine, "find_image", then_shorten_the_timeout)
+    assert await launch(server, SandboxFolder(tmp_path, None)) == ("1", 7)
 
 
 @pytest.mark.parametrize(("runtime", "profile"), [("crun", "unconfined"), ("runc", None)])
@@ -115,7 +120,7 @@ async def test_apparmor_is_off_only_where_it_would_deny_signals(
     server.host["security"].update(rootless=False, apparmorEnabled=True)
     server.host["ociRuntime"]["name"] = runtime
     monkeypatch.setattr(security_modules, "_CRUN_PROFILE", tmp_path)
-    await server.engine.launch(SPEC, SandboxFolder(tmp_path, 70000))
+    await launch(server, SandboxFolder(tmp_path, 70000))
     assert [each.get("apparmor_profile") for each in server.created] == [profile]
 
 

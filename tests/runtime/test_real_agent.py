@@ -163,5 +163,6 @@ def test_the_agent_starts_without_heavy_modules(tmp_path):
     script = f"import sys; sys.path.insert(0, {str(bundle)!r}); import runtime.agent.main"
     command = [sys.executable, "-I", "-S", "-c", f"{script}; print(*sys.modules)"]
     loaded = subprocess.check_output(command, text=True).split()
-    assert "runtime.agent.files.transfers" in loaded
+    assert "runtime.agent.commands.runner" in loaded
+    assert "runtime.agent.files.transfers" not in loaded
     assert {"typing", "asyncio", "dataclasses", "hashlib", "tarfile"}.isdisjoint(loaded)

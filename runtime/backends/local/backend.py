@@ -29,7 +29,7 @@ from runtime.backends.bundle import agent_version
 from runtime.backends.faults import FaultLog, counting_faults
 from runtime.backends.local import agent_socket, disk_watch, init, oci_runtimes, root_layer
 from runtime.backends.local.disk_shares import DiskShares
-from runtime.backends.local.engine import Engine
+from runtime.backends.local.engine import Engine, Image
 from runtime.backends.local.folder import SandboxFolder
 from runtime.backends.local.settings import LocalSettings
 from runtime.backends.local.trees import delete_tree
@@ -110,9 +110,15 @@ class LocalBackend:
         self.require_room()
         if spec.resource_class is None:
             self._probes.add(spec.sandbox_id)
-        with _as_backend_fault("make the sandbox's folder under local.runtime_root"):
-            folder = await trio.to_thread.run_sync(self._create, spec)
-        return await self._launch(spec, folder, is_new=True)
+
+        async def create() -> None:
+            with _as_backend_fault("make the sandbox's folder under local.runtime_root"):
+                await trio.to_thread.run_sync(self._create, spec)
+
+        async with fail_fast_nursery() as nursery:
+            nursery.start_soon(create)
+            image = await self._engine.find_image(spec.image)
+        return await self._launch(spec, self._folder_for(spec), image, is_new=True)
 
     @counting_faults
     async def reopen(self, spec: SandboxSpec, to_collect: bool = False) -> str:
@@ -128,7 +134,8 @@ class LocalBackend:
         with contextlib.suppress(OSError):
             await trio.to_thread.run_sync(folder.install_agent)
         try:
-            return await self._launch(spec, folder, is_new=False, to_collect=to_collect)
+            image = await self._engine.find_image(spec.image)
+            return await self._launch(spec, folder, image, is_new=False, to_collect=to_collect)
         except ImageUnusable as error:
             # The files wait for the operator to bring the image or its runtime back.
             raise BackendUnavailable(error.message) from None
@@ -304,7 +311,7 @@ class LocalBackend:
         service = self._settings.volume_socket_or_default
         return service is None or os.access(service, os.W_OK)
 
-    def _create(self, spec: SandboxSpec) -> SandboxFolder:
+    def _create(self, spec: SandboxSpec) -> None:
         """Plain folders will do only while no volume could be made. The probe reports that."""
         folder = self._folder_for(spec)
         quota_bytes = max(spec.resources.disk_bytes, spec.room_bytes)
@@ -328,7 +335,6 @@ class LocalBackend:
                 raise
             self.volume_fault = str(error)
         folder.create_writable(files)
-        return folder
 
     async def _mount(self, folder: SandboxFolder) -> None:
         with _as_backend_fault("mount the sandbox's volume"):
@@ -345,11 +351,16 @@ class LocalBackend:
         self._volumes.delete(folder.path.name)
 
     async def _launch(
-        self, spec: SandboxSpec, folder: SandboxFolder, is_new: bool, to_collect: bool = False
+        self,
+        spec: SandboxSpec,
+        folder: SandboxFolder,
+        image: Image | None,
+        is_new: bool,
+        to_collect: bool = False,
     ) -> str:
         # A sandbox that was started must also be recorded.
         with trio.CancelScope(shield=True), _as_backend_fault("start the sandbox"):
-            resource_ref, pid = await self._engine.launch(spec, folder, to_collect)
+            resource_ref, pid = await self._engine.launch(spec, folder, image, to_collect)
             init.record(folder.init_record, pid)
             folder.secret_record.unlink(missing_ok=True)
             if oci_runtimes.is_gvisor(pid):

@@ -19,6 +19,7 @@ from runtime.backends.base import SandboxSpec
 from runtime.backends.bundle import AGENT_VARIABLES, agent_arguments
 from runtime.backends.layout import shared_memory_bytes
 from runtime.backends.local import security_modules, shared_memory
+from runtime.backends.local.engine import Image
 from runtime.backends.local.folder import SandboxFolder
 from runtime.backends.local.trees import delete_tree
 
@@ -104,8 +105,11 @@ class BubblewrapEngine:
     async def image_id(self, image: str) -> str:
         return "the host's own programs"
 
+    async def find_image(self, image: str) -> Image | None:
+        return None
+
     async def launch(
-        self, spec: SandboxSpec, folder: SandboxFolder, to_collect: bool = False
+        self, spec: SandboxSpec, folder: SandboxFolder, image: Image | None, to_collect: bool
     ) -> tuple[str, int]:
         if spec.is_root or spec.oci_runtime:
             raise ImageUnusable("root images and OCI runtimes need local.runtime: podman")

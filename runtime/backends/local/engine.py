@@ -1,11 +1,16 @@
 """The part of the local backend that differs between Podman and bubblewrap."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from pathlib import Path
-from typing import Protocol
+from typing import NamedTuple, Protocol
 
 from runtime.backends.base import SandboxSpec
 from runtime.backends.local.folder import SandboxFolder
+
+
+class Image(NamedTuple):
+    id: str
+    config: Mapping[str, object]
 
 
 class Engine(Protocol):
@@ -23,13 +28,17 @@ class Engine(Protocol):
     async def image_id(self, image: str) -> str:
         """The id of the image that this name refers to now."""
 
+    async def find_image(self, image: str) -> Image | None:
+        """The image that this name refers to now, if there is one."""
+
     async def launch(
-        self, spec: SandboxSpec, folder: SandboxFolder, to_collect: bool = False
+        self, spec: SandboxSpec, folder: SandboxFolder, image: Image | None, to_collect: bool
     ) -> tuple[str, int]:
         """Start the agent as PID 1 over the folder's mounts, to outlive the daemon.
 
-        Return the runtime's name for the sandbox, and the agent's pid on the host. With
-        `to_collect` no user code will run, so it needs neither its own image nor a writable root.
+        `image` is what `find_image` said. Return the runtime's name for the sandbox, and the
+        agent's pid on the host. With `to_collect` no user code will run, so it needs neither its
+        own image nor a writable root.
         """
 
     async def delete_folder(self, path: Path) -> None:

@@ -13,6 +13,7 @@ from gateway_client.contract.errors import BackendUnavailable
 from runtime.agent import places
 from runtime.backends.base import ImageMissing, SandboxSpec
 from runtime.backends.local import podman_spec, root_layer, security_modules
+from runtime.backends.local.engine import Image
 from runtime.backends.local.folder import SandboxFolder
 from runtime.backends.local.oci_runtimes import OciRuntimes, require_usual_default
 from runtime.backends.local.podman_api import NotFound, PodmanApi
@@ -20,6 +21,11 @@ from runtime.backends.local.podman_service import PrivatePodmanService, podman_c
 from runtime.backends.local.shared_files import SharedFiles
 from runtime.backends.local.trees import delete_tree
 from runtime.backends.local.workspace_exports import WorkspaceExports
+
+_NO_IMAGE = (
+    "Podman has no image {}; build it from runtime/python (scripts/build-image does), pull it,"
+    " or change the config's images"
+)
 
 
 class PodmanEngine:
@@ -41,6 +47,9 @@ class PodmanEngine:
         self._allows_user_namespaces = allows_user_namespaces
         self._host: dict[str, Any] | None = None
         self._prepared: set[tuple[str, bool]] = set()
+        # By name. The name that pins a registered image never refers to another.
+        self._pinned: dict[str, Image] = {}
+        self._layers = root_layer.LayerMaker(allows_user_namespaces)
         self._shared = SharedFiles(cache / "interpreters", cache.with_name(instance_id))
         self._exports = WorkspaceExports(self.api, self._shared, cache / "workspaces", instance_id)
 
@@ -60,37 +69,52 @@ class PodmanEngine:
                     await self._exports.archive_of(image_id)
 
     async def image_id(self, image: str) -> str:
-        return str((await self._inspect_image(image))["Id"])
+        if found := await self._inspect_image(image):
+            return found.id
+        raise NotFound(_NO_IMAGE.format(image))
+
+    async def find_image(self, image: str) -> Image | None:
+        found = self._pinned.get(image) or await self._inspect_image(image)
+        if found and image.partition(":")[0] in (podman_spec.OWNED, podman_spec.BORROWED):
+            self._pinned[image] = found
+        return found
+
+    async def _inspect_image(self, image: str) -> Image | None:
+        try:
+            described = await self.api.inspect_image(image)
+        except NotFound:
+            return None
+        return Image(described["Id"], described.get("Config", {}))
 
     def forget_image(self, image_id: str) -> None:
         """Have an image that is being deleted prepared again, if it comes back."""
         self._prepared -= {(image_id, False), (image_id, True)}
+        self._pinned = {name: each for name, each in self._pinned.items() if each.id != image_id}
         self._exports.forget(image_id)
 
-    async def _inspect_image(self, image: str) -> Any:
-        try:
-            return await self.api.inspect_image(image)
-        except NotFound:
-            raise NotFound(
-                f"Podman has no image {image}; build it from runtime/python"
-                " (scripts/build-image does), pull it, or change the config's images"
-            ) from None
-
     async def launch(
-        self, spec: SandboxSpec, folder: SandboxFolder, to_collect: bool = False
+        self, spec: SandboxSpec, folder: SandboxFolder, image: Image | None, to_collect: bool
     ) -> tuple[str, int]:
         try:
-            image = await self._inspect_image(spec.image)
-        except NotFound as error:
-            if not to_collect:
-                raise ImageMissing(error.message) from None
-            spec = replace(spec, image=self._default_image)
-            image = await self._inspect_image(spec.image)
-        await self._prepare(image["Id"], spec.is_root)
+            return await self._launch(spec, folder, image, to_collect)
+        except NotFound:
+            if not self._pinned.pop(spec.image, None):
+                raise
+        # The operator has deleted it with Podman's own commands.
+        return await self._launch(spec, folder, await self.find_image(spec.image), to_collect)
+
+    async def _launch(
+        self, spec: SandboxSpec, folder: SandboxFolder, image: Image | None, to_collect: bool
+    ) -> tuple[str, int]:
+        if not (image or to_collect):
+            raise ImageMissing(_NO_IMAGE.format(spec.image))
+        # By its id, so that a tag that moves meanwhile cannot give it another image's settings.
+        spec = replace(spec, image=image.id if image else await self.image_id(self._default_image))
+        await self._prepare(spec.image, spec.is_root)
         folder.link_interpreter(await self._shared.interpreter())
-        if is_new := not (to_collect or folder.has_image_settings):
-            archive = await self._exports.archive_of(image["Id"])
-            folder.save_image_settings(image.get("Config", {}), archive)
+        is_new = not (to_collect or folder.has_image_settings)
+        if image and is_new:
+            folder.save_image_settings(image.config, await self._exports.archive_of(image.id))
         host = await self._checked_host()
         body = podman_spec.container_spec(
             spec, folder, self._instance_id, _id_count(host), self._allows_user_namespaces
@@ -99,9 +123,8 @@ class PodmanEngine:
             body["apparmor_profile"] = "unconfined"
         if not spec.is_root or to_collect:
             return await self._start(spec, body, folder)
-        async with root_layer.making_writable(self._allows_user_namespaces) as give_pid:
-            container_id, pid = await self._start(spec, body, folder)
-            give_pid(pid)
+        container_id, pid = await self._start(spec, body, folder)
+        await self._layers.make_writable(pid)
         if is_new:
             folder.note_layer_made()
         return container_id, pid

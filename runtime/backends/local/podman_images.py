@@ -21,9 +21,9 @@ from runtime.backends.images import Log, PinnedImage
 from runtime.backends.local import registry_auth
 from runtime.backends.local.podman import PodmanEngine
 from runtime.backends.local.podman_api import API_VERSION, NotFound
+from runtime.backends.local.podman_spec import BORROWED, OWNED
 from runtime.concurrency.semaphores import KeyedSemaphores
 
-OWNED, BORROWED = "localhost/exec-service-owned", "localhost/exec-service-borrowed"
 _IMAGES = f"/v{API_VERSION}/libpod/images"
 _BUILD_OPTIONS = {
     # Cached steps would be images that no registration accounts for.

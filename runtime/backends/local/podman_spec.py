@@ -17,6 +17,8 @@ from runtime.backends.local.shared_memory import tmpfs_limits
 
 INSTANCE_LABEL = "exec-service.instance"
 SANDBOX_LABEL = "exec-service.sandbox"
+OWNED, BORROWED = "localhost/exec-service-owned", "localhost/exec-service-borrowed"
+"""The repositories under which registered images are pinned."""
 
 _CPU_PERIOD_MICROSECONDS = 100_000
 # Commands meet their own process limit first, which leaves the agent room to work.
@@ -116,6 +118,8 @@ def container_spec(
         # SELinux keeps a labelled container from the daemon's socket, even on a relabelled mount.
         "selinux_opts": ["disable"],
         "read_only_filesystem": True,
+        # Podman's own layer stays empty, so there is nothing to flush.
+        "volatile": True,
         "read_write_tmpfs": False,
         "mounts": [*binds, shared_memory],
         "devices": [{"path": device} for device in spec.gpus],

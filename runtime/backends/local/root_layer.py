@@ -1,16 +1,18 @@
 """A root image's writable layer and its host ids."""
 
-import contextlib
 import os
+import socket
 import subprocess
 import sys
 import threading
-from collections.abc import AsyncIterator, Callable
+import weakref
 from pathlib import Path
 
 import trio
 
 from gateway_client.contract.errors import CapacityExhausted, ImageUnusable
+from runtime.agent.confine import closing
+from runtime.backends.local.root_layer_script import DONE
 
 LAYER = "/.layer"
 """Where a container has the folder of its changes, until that becomes part of its root."""
@@ -52,24 +54,54 @@ def ids_of(folder: Path) -> int | None:
         return None
 
 
-@contextlib.asynccontextmanager
-async def making_writable(allows_user_namespaces: bool) -> AsyncIterator[Callable[[int], None]]:
-    """The block starts a container and gives its agent's pid. The layer is in place after it.
+class LayerMaker:
+    """Gives containers their layers, through one helper process that ends with the daemon."""
 
-    The script starts first, so that its interpreter loads while the container starts.
-    """
-    with subprocess.Popen(  # noqa: ASYNC220
-        [sys.executable, "-I", "-S", _SCRIPT, LAYER, f"{allows_user_namespaces:d}"],
-        stdin=subprocess.PIPE,
-        stderr=subprocess.PIPE,
-        env={name: text for name, text in os.environ.items() if name == "LD_LIBRARY_PATH"},
-    ) as script:
-        pids: list[int] = []
-        yield pids.append
-        _, said = await trio.to_thread.run_sync(script.communicate, b"%d" % pids[0])
-    if script.returncode:
-        cause = said.decode(errors="replace").strip().rpartition("\n")[2]
-        raise ImageUnusable(
-            f"this host cannot give a root image its writable layer ({cause}). That needs Linux"
-            " 5.11, and under systemd, RestrictNamespaces=user mnt in the daemon's unit"
-        )
+    def __init__(self, allows_user_namespaces: bool) -> None:
+        self._command = [
+            sys.executable,
+            "-I",
+            "-S",
+            str(_SCRIPT),
+            LAYER,
+            f"{allows_user_namespaces:d}",
+        ]
+        self._helper: tuple[subprocess.Popen[bytes], socket.socket] | None = None
+        self._starting = threading.Lock()
+
+    async def make_writable(self, pid: int) -> None:
+        """Put the layer in place for the container whose agent this is, or raise ImageUnusable."""
+        if (said := await trio.to_thread.run_sync(self._ask, pid)) != DONE:
+            cause = said.decode(errors="replace") or "its helper was killed"
+            raise ImageUnusable(
+                f"this host cannot give a root image its writable layer ({cause}). That needs Linux"
+                " 5.11, and under systemd, RestrictNamespaces=user mnt in the daemon's unit"
+            )
+
+    def _ask(self, pid: int) -> bytes:
+        reading, writing = os.pipe()
+        with open(reading, "rb") as answer:
+            with closing(writing), self._starting:
+                socket.send_fds(self._requests(), [b"%d" % pid], [writing])
+            return answer.read()
+
+    def _requests(self) -> socket.socket:
+        if self._helper and self._helper[0].poll() is None:
+            return self._helper[1]
+        ours, its = socket.socketpair(type=socket.SOCK_SEQPACKET)
+        with its:
+            variables = {
+                name: text for name, text in os.environ.items() if name == "LD_LIBRARY_PATH"
+            }
+            process = subprocess.Popen(
+                self._command, stdin=its.fileno(), env=variables, start_new_session=True
+            )
+        self._helper = process, ours
+        weakref.finalize(self, _end, process, ours)
+        return ours
+
+
+def _end(helper: subprocess.Popen[bytes], requests: socket.socket) -> None:
+    requests.close()
+    helper.kill()
+    helper.wait()

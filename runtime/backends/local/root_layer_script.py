@@ -4,15 +4,22 @@ Podman would keep the changes in its own storage, outside the sandbox's quota. T
 host and enters the container's namespaces, so the container never has the right to mount. No user
 code runs there yet, and nothing is imported once the container's files are in view.
 
-It reads the pid of the container's agent from stdin. Arguments: that folder's path in the
-container, and whether user code may make user namespaces (1 or 0). A base's changes, in
-`base/upper` below that folder, lie between the image and the container's own.
+Arguments: that folder's path in a container, and whether user code may make user namespaces (1 or
+0). A base's changes, in `base/upper` below that folder, lie between the image and the container's
+own.
+
+Stdin is a socket. Each message is the pid of a container's agent, with a pipe for the answer: DONE,
+or the cause of a failure. A fork serves it, which is far cheaper than starting Python.
 """
 
 import contextlib
 import ctypes
 import os
+import signal
+import socket
 import sys
+
+DONE = b"done"
 
 _CLONE_NEWUSER, _CLONE_NEWNS = 0x1000_0000, 0x2_0000
 _BIND, _RECURSIVE, _DETACH = 0x1000, 0x4000, 2
@@ -65,7 +72,7 @@ def carry_over(path: str, new_root: str, changes: list[str]) -> None:
         call("mount", path, target, None, _BIND | _RECURSIVE, None)
 
 
-def main(pid: str, layer: str, allows_user_namespaces: str) -> None:
+def make_writable(pid: str, layer: str, allows_user_namespaces: str) -> None:
     points = mount_points(pid)
     enter(pid)
     os.umask(0o022)
@@ -94,5 +101,24 @@ def main(pid: str, layer: str, allows_user_namespaces: str) -> None:
     call("umount2", ".", _DETACH)
 
 
-if __name__ == "__main__" and (agent := sys.stdin.read()):
-    main(agent, *sys.argv[1:])
+def serve(requests: socket.socket) -> None:
+    signal.signal(signal.SIGCHLD, signal.SIG_IGN)
+    while (message := socket.recv_fds(requests, 32, 1))[1]:
+        pid, [answer] = message[:2]
+        try:
+            if not os.fork():
+                try:
+                    requests.close()
+                    make_writable(pid.decode(), *sys.argv[1:])
+                    os.write(answer, DONE)
+                except Exception as error:  # noqa: BLE001
+                    os.write(answer, str(error).encode(errors="replace"))
+                finally:
+                    os.close(answer)
+                    os._exit(0)
+        finally:
+            os.close(answer)
+
+
+if __name__ == "__main__":
+    serve(socket.socket(fileno=0))

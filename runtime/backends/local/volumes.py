@@ -10,6 +10,7 @@ itself holds only the changes.
 
 import contextlib
 import ctypes
+import errno
 import fcntl
 import os
 import shutil
@@ -40,6 +41,10 @@ _OVERLAY_OPTIONS = "nosuid,nodev,index=on,redirect_dir=on,xino=on"
 _JOURNAL_EXTENT, _JOURNAL_EXTENT_OFFSET = struct.Struct("<HHI"), 1024 + 0x10C + 16
 _LOOP_SET_DIRECT_IO = 0x4C08
 _KEEP_SIZE = 1
+_MAX_EMPTY_IMAGES, _MAX_EMPTY_IMAGE_BYTES = 8, 2**20
+
+# By an image's size, inodes and journal: the offset and content of each part that is no hole.
+_empty_images: dict[tuple[int, ...], list[tuple[int, bytes]]] = {}
 
 _fallocate = ctypes.CDLL(None).fallocate64
 _fallocate.argtypes = (ctypes.c_int, ctypes.c_int, ctypes.c_int64, ctypes.c_int64)
@@ -197,16 +202,42 @@ def _locked(volume: Volume) -> Iterator[int]:
 def _format(volume: Volume, quota_bytes: int, lock: int) -> None:
     # The journal is most of what a volume takes until it is written to, and a base may serve many.
     journal_bytes = MAX_JOURNAL_BYTES if quota_bytes >= 2**30 and not volume.base else 4 * 2**20
+    # The inode tables and the kernel's own reserve take up to 8.5%.
+    size = (quota_bytes * 11 // 10 + journal_bytes + 5 * 2**20) >> 20 << 20
     inodes = min(quota_bytes // _BLOCK_BYTES + 256, 2**31)
     with closing(os.open(volume.image, os.O_RDWR | os.O_CREAT | os.O_EXCL, 0o600)) as image:
-        # The inode tables and the kernel's own reserve take up to 8.5%.
-        os.ftruncate(image, (quota_bytes * 11 // 10 + journal_bytes + 5 * 2**20) >> 20 << 20)
-        sizes = ("-N", str(inodes), "-J", f"size={journal_bytes >> 20}")
-        _run(lock, "mke2fs", *_FORMAT_OPTIONS, *sizes, str(volume.image))
+        os.ftruncate(image, size)
+        if empty := _empty_images.get(shape := (size, inodes, journal_bytes)):
+            for offset, data in empty:
+                _write_all(image, data, offset)
+        else:
+            sizes = ("-N", str(inodes), "-J", f"size={journal_bytes >> 20}")
+            _run(lock, "mke2fs", *_FORMAT_OPTIONS, *sizes, str(volume.image))
+            _remember_empty(shape, image)
         # With its journal allocated, files can be deleted even when the host's disk is full.
         extent = os.pread(image, _JOURNAL_EXTENT.size, _JOURNAL_EXTENT_OFFSET)
         length, high, low = _JOURNAL_EXTENT.unpack(extent)
         allocate(image, (high << 32 | low) * _BLOCK_BYTES, length * _BLOCK_BYTES)
+
+
+def _remember_empty(shape: tuple[int, ...], image: int) -> None:
+    """Keep the few blocks that mke2fs wrote, since writing them again is faster than running it."""
+    extents, end = [], 0
+    try:
+        while True:
+            start = os.lseek(image, end, os.SEEK_DATA)
+            end = os.lseek(image, start, os.SEEK_HOLE)
+            extents.append(range(start, end))
+    except OSError as error:
+        if error.errno != errno.ENXIO:
+            raise
+    if len(_empty_images) < _MAX_EMPTY_IMAGES and sum(map(len, extents)) <= _MAX_EMPTY_IMAGE_BYTES:
+        _empty_images[shape] = [(e.start, os.pread(image, len(e), e.start)) for e in extents]
+
+
+def _write_all(fd: int, data: bytes, offset: int) -> None:
+    if os.pwrite(fd, data, offset) < len(data):
+        raise OSError(errno.ENOSPC, os.strerror(errno.ENOSPC))
 
 
 def _mount(volume: Volume, lock: int) -> None:
