@@ -13,7 +13,7 @@ from gateway_client import ComputeClient, Environment, routes
 from runtime.backends.local.podman_service import podman_command
 from tests.harness.daemon import Daemon
 
-_ROUNDS = 20
+_ROUNDS = 40
 # The same size of sandbox under two names, of which only `small` has a pool.
 SETTINGS = {"resource_classes": {"small": {}, "unpooled": {}}}
 

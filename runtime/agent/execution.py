@@ -19,16 +19,23 @@ from runtime.agent.disk import Disk
 from runtime.agent.image import Image
 from runtime.agent.loop import Loop
 from runtime.agent.pipes import HeadAndTail, Output
+from runtime.agent.router import loaded_on_use
 from runtime.agent.sessions.cells import Cells
 from runtime.agent.sessions.registry import Sessions
 from runtime.agent.sessions.session import Call
-from runtime.agent.terminals.registry import Terminals
+from runtime.protocol import IS_BUNDLED, terminals
 from runtime.protocol import commands as ops
-from runtime.protocol import terminals
 from runtime.protocol.flow import Stream
 from runtime.protocol.messages import Done, Route
 
+if not IS_BUNDLED:
+    from runtime.agent.terminals.registry import Terminals
+
 _WARM_UP_SECONDS = 10
+_ON_TERMINALS = (
+    *(terminals.OpenTerminal, terminals.ListTerminals),
+    *(terminals.CloseTerminal, terminals.ConnectTerminal),
+)
 
 
 class Execution:
@@ -44,7 +51,7 @@ class Execution:
         self._sessions = Sessions(loop, commands)
         self._cells = Cells(loop)
         self.background = Background(loop, commands)
-        self._terminals = Terminals(loop, commands, self.background.changed.send)
+        self._terminals: Terminals | None = None
         self.variables: dict[str, str] = {}
         self.image: Image
         self.is_halted = False
@@ -63,10 +70,7 @@ class Execution:
             ops.RunInSession.handled_by(self._run_in_session),
             ops.CloseSession.handled_by(self._sessions.close),
             ops.ReadCell.handled_by(self._cells.read),
-            terminals.OpenTerminal.handled_by(self._open_terminal),
-            terminals.ListTerminals.handled_by(self._terminals.list_all),
-            terminals.CloseTerminal.handled_by(self._terminals.close),
-            terminals.ConnectTerminal.handled_by(self._terminals.connect),
+            *loaded_on_use(_ON_TERMINALS, self._load_terminal_routes),
             ops.CancelRuns.handled_by(self._cancel_runs),
             ops.WatchActivity.handled_by(self._watch_activity),
             ops.WarmUp.handled_by(self._warm_up),
@@ -104,8 +108,20 @@ class Execution:
         started = await self.background.start(await self._admit_command(request), request)
         return await started.read(0, request.wait)
 
-    async def _open_terminal(self, request: terminals.OpenTerminal) -> terminals.TerminalState:
-        return await self._terminals.open(await self._admit_command(request), request)
+    def _load_terminal_routes(self) -> list[Route]:
+        from runtime.agent.terminals.registry import Terminals
+
+        own = self._terminals = Terminals(self._loop, self._commands, self.background.changed.send)
+
+        async def open_terminal(request: terminals.OpenTerminal) -> terminals.TerminalState:
+            return await own.open(await self._admit_command(request), request)
+
+        return [
+            terminals.OpenTerminal.handled_by(open_terminal),
+            terminals.ListTerminals.handled_by(own.list_all),
+            terminals.CloseTerminal.handled_by(own.close),
+            terminals.ConnectTerminal.handled_by(own.connect),
+        ]
 
     async def _run_in_session(self, request: ops.RunInSession) -> ops.SessionResult:
         if request.cwd:
@@ -134,8 +150,8 @@ class Execution:
 
     async def _watch_activity(self, _: ops.WatchActivity, stream: Stream) -> Done:
         def record() -> bytes:
-            at_work = self.background.running_count + self._terminals.busy_count
-            return ops.ACTIVITY.pack(self.commands_started, at_work)
+            busy = self._terminals.busy_count if self._terminals else 0
+            return ops.ACTIVITY.pack(self.commands_started, self.background.running_count + busy)
 
         while True:
             await stream.send(sent := record())

@@ -107,8 +107,7 @@ class Agent:
         # The kernel counts this by user, and sandboxes that share files are one user.
         if call.processes and not call.has_process_cgroup:
             self._commands.rlimits[resource.RLIMIT_NPROC] = call.processes
-        if not execution.is_halted and not execution.commands_started:
-            self._commands.prepare()
+        self._loop.call_later(0, self._prepare_first_command)
         execution.must_report_restart &= not call.restart_is_known
         if (call.seconds_left or 0) > 0 and not call.is_pausing:
             self._snapshots.let_user_code_run()
@@ -129,6 +128,14 @@ class Agent:
             working_dir=paths.escape_path(self._image.working_dir),
             has_image_files=os.path.exists(places.IMAGE_FILES),
         )
+
+    def _prepare_first_command(self) -> None:
+        """It comes after the answer, while the daemon and its caller are at work."""
+        execution = self._execution
+        if not (
+            execution.is_halted or execution.commands_started or self._commands.has_processes()
+        ):
+            self._commands.prepare()
 
     async def _inspect(self, _: control.Inspect) -> control.Freshness:
         return control.Freshness(is_pristine=self._is_pristine())

@@ -25,30 +25,31 @@ def agent_arguments(has_network: bool, allows_user_namespaces: bool = False) -> 
 AGENT_VARIABLES = {"HOME": places.HOME, "USER": "sandbox", "LOGNAME": "sandbox", "LANG": "C.UTF-8"}
 
 # Importing each module from the zip file would take a fifth of the agent's start, so the bytecode
-# of all of them is one member. The argument names a program of a Pod's second container or of the
-# bridge, or else the agent's network.
+# of all of them is one member: the magic number, the index's length, the index, and the code.
+# The argument names a program of a Pod's second container or of the bridge, or else the agent's
+# network.
 _MAIN = b"""import marshal, sys
 from importlib.machinery import ModuleSpec
 from importlib.util import MAGIC_NUMBER
 
 class Compiled:
-    def __init__(self, modules):
-        self.modules = modules
+    def __init__(self, bytecode):
+        start = 8 + int.from_bytes(bytecode[4:8], "big")
+        self.index, self.code = marshal.loads(bytecode[8:start]), bytecode[start:]
 
     def find_spec(self, name, path, target=None):
-        if name in self.modules:
-            return ModuleSpec(name, self, is_package=self.modules[name][0])
+        if name in self.index:
+            return ModuleSpec(name, self, is_package=self.index[name][0])
 
     def create_module(self, spec):
         return None
 
     def exec_module(self, module):
-        exec(marshal.loads(self.modules[module.__name__][1]), vars(module))
+        exec(marshal.loads(self.code[self.index[module.__name__][1] :]), vars(module))
 
 bytecode = __loader__.get_data("bytecode")
 if bytecode.startswith(MAGIC_NUMBER):
-    sys.meta_path.insert(0, Compiled(marshal.loads(memoryview(bytecode)[len(MAGIC_NUMBER) :])))
-del bytecode
+    sys.meta_path.insert(0, Compiled(memoryview(bytecode)))
 
 program = sys.argv[-1]
 if program in ("hold", "relay", "end", "renew"):
@@ -67,6 +68,7 @@ else:
     import gc
     gc.disable()
     from runtime.agent import main
+    gc.freeze()
     gc.enable()
     main.main(program)
 """
@@ -82,7 +84,7 @@ _BYTECODE_HEADER = MAGIC_NUMBER + (1).to_bytes(4, "little") + bytes(8)
 @cache
 def agent_bundle() -> bytes:
     """An image with the daemon's own version of Python runs the bytecode, any other the source."""
-    archive, modules = io.BytesIO(), {}
+    archive, index, compiled = io.BytesIO(), {}, bytearray()
     with zipfile.ZipFile(archive, "w") as bundle:
         for name, source in agent_sources().items():
             code = compile(source, f"{places.BUNDLE}/{name}", "exec", dont_inherit=True)
@@ -91,8 +93,10 @@ def agent_bundle() -> bytes:
                 bundle.writestr(f"{name}c", _BYTECODE_HEADER + marshal.dumps(code))
             else:
                 module = name.removesuffix(".py").removesuffix("/__init__").replace("/", ".")
-                modules[module] = name.endswith("/__init__.py"), marshal.dumps(code)
-        bundle.writestr("bytecode", MAGIC_NUMBER + marshal.dumps(modules))
+                index[module] = name.endswith("/__init__.py"), len(compiled)
+                compiled += marshal.dumps(code)
+        head = marshal.dumps(index)
+        bundle.writestr("bytecode", MAGIC_NUMBER + len(head).to_bytes(4) + head + compiled)
     return archive.getvalue()
 
 

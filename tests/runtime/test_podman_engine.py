@@ -8,6 +8,7 @@ import time
 from http.server import BaseHTTPRequestHandler
 
 import pytest
+import trio
 
 from gateway_client.contract.errors import BackendUnavailable
 from runtime.backends.base import Resources, SandboxSpec
@@ -122,6 +123,17 @@ async def test_apparmor_is_off_only_where_it_would_deny_signals(
     monkeypatch.setattr(security_modules, "_CRUN_PROFILE", tmp_path)
     await launch(server, SandboxFolder(tmp_path, 70000))
     assert [each.get("apparmor_profile") for each in server.created] == [profile]
+
+
+async def test_the_operators_seccomp_profile_applies_without_x32(server, tmp_path):
+    server.host["security"]["seccompProfilePath"] = str(own := tmp_path / "seccomp.json")
+    for allowed in ("read", "write"):
+        arches = {"architecture": "SCMP_ARCH_X86_64", "subArchitectures": ["SCMP_ARCH_X86"]}
+        wanted = {"archMap": [arches], "syscalls": [{"names": [allowed]}]}
+        own.write_text(json.dumps(wanted).replace('X86"]', 'X86", "SCMP_ARCH_X32"]'))
+        await launch(server, SandboxFolder(tmp_path, None))
+        given = trio.Path(server.created[-1]["seccomp_profile_path"])
+        assert json.loads(await given.read_text()) == wanted
 
 
 @pytest.mark.parametrize("own", [None, "config/containers/storage.conf", "data/containers/storage"])

@@ -12,7 +12,7 @@ from typing import Any
 from gateway_client.contract.errors import BackendUnavailable
 from runtime.agent import places
 from runtime.backends.base import ImageMissing, SandboxSpec
-from runtime.backends.local import podman_spec, root_layer, security_modules
+from runtime.backends.local import podman_spec, root_layer, seccomp_profile, security_modules
 from runtime.backends.local.engine import Image
 from runtime.backends.local.folder import SandboxFolder
 from runtime.backends.local.oci_runtimes import OciRuntimes, require_usual_default
@@ -50,6 +50,7 @@ class PodmanEngine:
         # By name. The name that pins a registered image never refers to another.
         self._pinned: dict[str, Image] = {}
         self._layers = root_layer.LayerMaker(allows_user_namespaces)
+        self._seccomp_profiles = cache / "seccomp"
         self._shared = SharedFiles(cache / "interpreters", cache.with_name(instance_id))
         self._exports = WorkspaceExports(self.api, self._shared, cache / "workspaces", instance_id)
 
@@ -119,6 +120,9 @@ class PodmanEngine:
         body = podman_spec.container_spec(
             spec, folder, self._instance_id, _id_count(host), self._allows_user_namespaces
         )
+        own_profile = host["security"].get("seccompProfilePath", "")
+        if profile := seccomp_profile.without_x32(own_profile, self._seccomp_profiles):
+            body["seccomp_profile_path"] = str(profile)
         if security_modules.stacks_apparmor_profiles(host) and not spec.is_root:
             body["apparmor_profile"] = "unconfined"
         if not spec.is_root or to_collect:
