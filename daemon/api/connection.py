@@ -25,12 +25,14 @@ from hypercorn.events import Closed, Event, RawData
 from hypercorn.protocol.ws_stream import FrameTooLargeError
 from hypercorn.trio.tcp_server import TCPServer
 
+from runtime.concurrency.semaphores import acquire
+
 Message = dict[str, Any]
 Receive = Callable[[], Awaitable[Any]]
 Send = Callable[[Any], Awaitable[None]]
 
 MAX_HEAD_BYTES = 2**16
-_WRITE_SECONDS = 120
+WRITE_SECONDS = 120
 _REFUSAL = b"HTTP/1.1 %d \r\ncontent-length: 0\r\nconnection: close\r\n\r\n"
 # The stream is busy only while Hypercorn closes it, which it does without the lock.
 _GONE = (trio.BrokenResourceError, trio.ClosedResourceError, trio.BusyResourceError)
@@ -49,7 +51,7 @@ class Connection(TCPServer):
         super().__init__(cast(Any, self._serve_request), *hypercorns_own)
         self._application = app
         self._requests = 0
-        self._write_seconds: float = _WRITE_SECONDS
+        self._write_seconds: float = WRITE_SECONDS
         self._idle_seconds = self.config.keep_alive_timeout
         self._scope = trio.CancelScope(relative_deadline=self._idle_seconds)
 
@@ -69,8 +71,11 @@ class Connection(TCPServer):
             await super().protocol_send(event)
         elif isinstance(event, RawData) and event.data:
             with trio.move_on_after(self._write_seconds), contextlib.suppress(*_GONE):
-                async with self.send_lock:
+                await acquire(self.send_lock)
+                try:
                     return await self.stream.send_all(event.data)
+                finally:
+                    self.send_lock.release()
             raise ClientGone
         return None
 
@@ -127,7 +132,7 @@ class Connection(TCPServer):
             self._limit_websocket(send.__self__)
 
         async def send_within_window(message: Message) -> None:
-            with trio.move_on_after(_WRITE_SECONDS):
+            with trio.move_on_after(WRITE_SECONDS):
                 await send(message)
                 if message.get("body") and (buffer := http2.stream_buffers.get(stream_id)):
                     await buffer.drain()

@@ -17,6 +17,7 @@ from prometheus_client import Counter
 from quart_trio import QuartTrio
 
 from daemon.api.budget import Budget
+from daemon.api.call_socket import serve_calls
 from daemon.api.connection import ClientGone, Message, Receive, Send
 from daemon.api.e2b.route import PREFIX, SIGNED_PATH, E2bRoute
 from daemon.api.exchange import Exchange
@@ -25,7 +26,7 @@ from daemon.api.refusals import error_response
 from daemon.api.sockets import SocketRoutes
 from daemon.api.throttle import Throttle
 from daemon.api.tools import ToolRoutes
-from gateway_client.contract import errors
+from gateway_client.contract import call_socket, errors
 from gateway_client.contract.admin import routes
 from gateway_client.contract.auth import ADMIN_TOKEN_HEADER
 from gateway_client.contract.errors import ExecServiceError
@@ -52,6 +53,8 @@ class Edge:
     budget: Budget
 
     async def __call__(self, scope: Message, receive: Receive, send: Send) -> None:
+        if scope["type"] == "websocket" and scope["path"] == call_socket.PATH:
+            return await serve_calls(self, self.sockets.is_stopping, scope, receive, send)
         if scope["type"] == "websocket":
             return await self.sockets.serve(scope, receive, send)
         if scope["type"] != "http":

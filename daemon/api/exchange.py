@@ -9,7 +9,7 @@ from typing import Any
 import trio
 
 from daemon.api.bodies import MAX_VALUES, BodyReader
-from daemon.api.budget import Budget, Reservation, Spool
+from daemon.api.budget import SMALL_BYTES, Budget, Reservation, Spool
 from daemon.api.connection import ClientGone, Message, Receive, Send
 from gateway_client.contract.errors import ExecServiceError, Overloaded
 
@@ -99,6 +99,8 @@ class Exchange:
 
     async def finish(self) -> None:
         """Send what is stored. Raises ClientGone if the connection must then be closed."""
+        if self._is_complete and self.body.is_done and self._response.size <= SMALL_BYTES:
+            return await self.send(await self._response.read(0, SMALL_BYTES), is_last=True)
         with contextlib.suppress(Overloaded):
             for offset in range(0, self._response.size or 1, _BLOCK_BYTES):
                 block = await self._response.read(offset, _BLOCK_BYTES)

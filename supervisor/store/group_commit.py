@@ -7,10 +7,12 @@ the callers resume one at a time, in the order in which their writes ran.
 import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
 import trio
 
+from runtime.concurrency.semaphores import acquire
 from supervisor.store.transaction import Transaction
 
 
@@ -32,8 +34,6 @@ class GroupCommit:
         self._queue_seconds = queue_seconds
         self._queue: list[Write] = []
         self._turn = trio.StrictFIFOLock()
-        # Every call waits for a commit, so other work in threads must not be able to hold it up.
-        self._thread = trio.CapacityLimiter(1)
 
     async def submit(self, work: Callable[[Transaction], Any]) -> Any:
         """Return what `work` returns, or raise TooSlowError if it never left the queue."""
@@ -41,9 +41,12 @@ class GroupCommit:
         with trio.fail_after(self._queue_seconds, shield=True) as waiting:
             self._queue.append(write := Write(work, waiting))
             try:
-                async with self._turn:
+                await acquire(self._turn)
+                try:
                     if write in self._queue:
                         await self._commit_queue(write)
+                finally:
+                    self._turn.release()
             finally:
                 if write in self._queue:
                     self._queue.remove(write)
@@ -59,7 +62,16 @@ class GroupCommit:
         for each in group:
             each.waiting.deadline = math.inf
         try:
-            await trio.to_thread.run_sync(self._commit, group, limiter=self._thread)
+            await _in_thread(partial(self._commit, group))
         except Exception as error:  # noqa: BLE001 - each caller raises it
             for each in group:
                 each.error = error
+
+
+async def _in_thread(work: Callable[[], None]) -> None:
+    """Every call waits for a commit, so it takes no turn at a limiter. It cannot be cancelled."""
+    task, token = trio.lowlevel.current_task(), trio.lowlevel.current_trio_token()
+    trio.lowlevel.start_thread_soon(
+        work, lambda outcome: token.run_sync_soon(trio.lowlevel.reschedule, task, outcome)
+    )
+    await trio.lowlevel.wait_task_rescheduled(lambda _: trio.lowlevel.Abort.FAILED)

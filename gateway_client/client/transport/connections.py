@@ -15,7 +15,9 @@ from ipaddress import ip_address
 
 import httpx
 
+from gateway_client.client.transport.call_sockets import CallSockets
 from gateway_client.client.transport.io import Io, Sink, WebSocket
+from gateway_client.contract import call_socket
 from gateway_client.contract.errors import ComputeUnavailable, InvalidRequest
 from gateway_client.forks import PerProcess
 
@@ -83,6 +85,8 @@ class Connections:
         tls = httpx.create_ssl_context(scheme == "https" and verify)
         proxy = proxy_for(self.url)
         self._pool = PerProcess(lambda: io.transport(verify=tls, limits=_LIMITS, proxy=proxy))
+        calls, headers = self.url + call_socket.PATH, {"User-Agent": USER_AGENT}
+        self._sockets = PerProcess(lambda: CallSockets(io, self._pool.get(), calls, headers))
         self.route = self.url
         """The URL and any proxy, for messages."""
         if proxy:
@@ -113,8 +117,23 @@ class Connections:
             content=content,
             extensions={"timeout": timeout.as_dict()},
         )
-        try:
+        with self._as_no_answer():
             return await self._io.send(self._pool.get(), request, sink)
+
+    async def send_call(
+        self, path: str, call_id: str, body: bytes, wait: float
+    ) -> httpx.Response | None:
+        """Send a tool call on a WebSocket. Return None if it must go by HTTP. Raises as `send`."""
+        head = call_socket.RequestHead(path, call_id).encode()
+        if len(head) + len(body) > call_socket.MAX_REQUEST_BYTES:
+            return None
+        with self._as_no_answer():
+            return await self._sockets.get().call(head + body, min(wait, _LONGEST_WAIT_SECONDS))
+
+    @contextlib.contextmanager
+    def _as_no_answer(self) -> Iterator[None]:
+        try:
+            yield
         except (httpx.RequestError, ssl.SSLError) as error:
             raise NoAnswer(
                 f"no answer from the service at {self.route}: {str(error) or repr(error)}"
@@ -131,4 +150,5 @@ class Connections:
 
     async def close(self) -> None:
         """Close this process's connections. A later request opens a new one."""
+        await self._sockets.get().close()
         await self._io.close(self._pool.get())

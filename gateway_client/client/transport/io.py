@@ -6,11 +6,12 @@ with no loop and no thread, and the blocking client is the async one's own code.
 
 import contextlib
 import time
-from collections.abc import AsyncIterator, Callable, Coroutine
+from collections.abc import AsyncIterator, Callable, Coroutine, Iterator
 from contextlib import AbstractContextManager
 from typing import Any, Protocol, TypeVar
 
 import anyio
+import httpcore
 import httpx
 
 from gateway_client.client.threads import in_own_thread
@@ -19,6 +20,7 @@ from gateway_client.contract.sockets import MAX_MESSAGE_BYTES, PING_SECONDS
 T = TypeVar("T")
 Sink = Callable[[bytes], None]
 
+_READ_BYTES = 2**18
 # Pings find a dead connection by failing. Their answers may wait behind data that is not read yet.
 _WEBSOCKET: dict[str, Any] = {
     "max_message_size_bytes": MAX_MESSAGE_BYTES,
@@ -49,6 +51,56 @@ class _BlockingWebSocket:
         return self._session.receive(wait_seconds)
 
 
+class Upgraded:
+    """A connection that httpx has handed over. Its methods raise httpx's TransportError."""
+
+    def __init__(self, response: httpx.Response) -> None:
+        self._response, self._stream = response, response.extensions["network_stream"]
+
+    @property
+    def is_readable(self) -> bool:
+        """Whether data or the end is waiting."""
+        return bool(self._stream.get_extra_info("is_readable"))
+
+    async def read(self, wait: float) -> bytes:
+        """Return some data, or nothing at the end."""
+        with _as_httpx_error():
+            return bytes(await self._stream.read(_READ_BYTES, wait))
+
+    async def write(self, data: bytes, wait: float) -> None:
+        """Send all of `data`."""
+        with _as_httpx_error():
+            await self._stream.write(data, wait)
+
+    async def close(self) -> None:
+        """Close it, even in a cancelled scope."""
+        with anyio.CancelScope(shield=True):
+            await self._response.aclose()
+
+
+class _BlockingUpgraded(Upgraded):
+    async def read(self, wait: float) -> bytes:
+        with _as_httpx_error():
+            return bytes(self._stream.read(_READ_BYTES, wait))
+
+    async def write(self, data: bytes, wait: float) -> None:
+        with _as_httpx_error():
+            self._stream.write(data, wait)
+
+    async def close(self) -> None:
+        self._response.close()
+
+
+@contextlib.contextmanager
+def _as_httpx_error() -> Iterator[None]:
+    try:
+        yield
+    except httpcore.TimeoutException as error:
+        raise httpx.ReadTimeout(str(error) or "timed out") from error
+    except httpcore.NetworkError as error:
+        raise httpx.NetworkError(str(error) or repr(error)) from error
+
+
 class AsyncIo:
     """Waits on asyncio or Trio."""
 
@@ -56,6 +108,19 @@ class AsyncIo:
 
     async def send(self, pool: Any, request: httpx.Request, sink: Sink | None) -> httpx.Response:
         """Send `request` and read the response. Only BlockingIo takes a `sink`."""
+        async with contextlib.aclosing(response := await self._begin(pool, request)):
+            await response.aread()
+        return response
+
+    async def upgrade(self, pool: Any, request: httpx.Request) -> Upgraded | None:
+        """Send `request`, and return the connection if the server switches protocols."""
+        response = await self._begin(pool, request)
+        if response.status_code == httpx.codes.SWITCHING_PROTOCOLS:
+            return Upgraded(response)
+        await response.aclose()
+        return None
+
+    async def _begin(self, pool: Any, request: httpx.Request) -> httpx.Response:
         try:
             response: httpx.Response = await pool.handle_async_request(request)
         except anyio.get_cancelled_exc_class():
@@ -66,8 +131,6 @@ class AsyncIo:
                     if ", NEW," in connection.info():
                         await connection.aclose()
             raise
-        async with contextlib.aclosing(response):
-            await response.aread()
         return response
 
     @contextlib.asynccontextmanager
@@ -117,6 +180,14 @@ class BlockingIo:
             else:
                 response.read()
         return response
+
+    async def upgrade(self, pool: Any, request: httpx.Request) -> Upgraded | None:
+        """Send `request`, and return the connection if the server switches protocols."""
+        response: httpx.Response = pool.handle_request(request)
+        if response.status_code == httpx.codes.SWITCHING_PROTOCOLS:
+            return _BlockingUpgraded(response)
+        response.close()
+        return None
 
     @contextlib.asynccontextmanager
     async def websocket(self, pool: Any, url: str, **request: Any) -> AsyncIterator[WebSocket]:

@@ -60,11 +60,7 @@ class SignedCaller:
 
         async def attempt() -> ResponseT:
             nonlocal call_id
-            body, headers = sign(), _JSON | {CALL_ID_HEADER: call_id}
-            if len(body) > _LARGE_BODY_BYTES:
-                permit = signing.large_body_permit(self.hmac_secret, int(time.time()))
-                headers[signing.LARGE_BODY_HEADER] = permit
-            response = await self.connections.send("POST", tool.path, headers, body, wait)
+            response = await self._send_call(tool.path, call_id, sign(), wait)
             try:
                 return self.parse(response, tool.response)
             except errors.ExecServiceError as error:
@@ -75,6 +71,15 @@ class SignedCaller:
                 raise
 
         return await self.with_retries(attempt, wait)
+
+    async def _send_call(self, path: str, call_id: str, body: bytes, wait: float) -> httpx.Response:
+        if response := await self.connections.send_call(path, call_id, body, wait):
+            return response
+        headers = _JSON | {CALL_ID_HEADER: call_id}
+        if len(body) > _LARGE_BODY_BYTES:
+            permit = signing.large_body_permit(self.hmac_secret, int(time.time()))
+            headers[signing.LARGE_BODY_HEADER] = permit
+        return await self.connections.send("POST", path, headers, body, wait)
 
     def signer(
         self,
