@@ -4,7 +4,6 @@ import contextlib
 import hashlib
 import logging
 import os
-import re
 import sys
 from collections.abc import Iterable, MutableMapping
 from typing import Any, Literal
@@ -14,6 +13,7 @@ from pydantic import BaseModel
 
 from gateway_client.contract.commands import ExecuteCommandResponse, RunOptions
 from runtime.settings import Settings
+from supervisor.model.redaction import HIDDEN, first_line, redact
 
 FIELDS = (
     *("request_id", "environment_id", "user_id", "thread_id", "backend_type", "backend_id"),
@@ -26,18 +26,6 @@ _CALL_FIELDS = (
 )
 _COMMAND_PREVIEW_CHARACTERS = 64
 _STDERR_PREVIEW_CHARACTERS = 256
-_HIDDEN = "[redacted]"
-
-_VALUE = r"""(?:"[^"]*"?|'[^']*'?|\S+)"""
-_SENSITIVE = r"(?:token|secret|passw(?:or)?d|pwd|key|credential|authorization)[\w-]{0,40}"
-# The first group of whichever pattern matches is kept, and the rest is hidden.
-_SECRET_PATTERNS = re.compile(
-    rf"""(?i:({_SENSITIVE}["']?\s*[=:]\s*)(?:(?:bearer|basic)\s+)?{_VALUE})"""
-    rf"|(?i:(--?[\w-]{{0,40}}{_SENSITIVE}\s+|\bbearer\s+|\s(?:-u|--user)\s+){_VALUE})"
-    rf"|(\b[A-Z_][A-Z0-9_]{{0,80}}=){_VALUE}"
-    r"|(://)[^\s/@]+(?=@)"
-    r"|()\b(?:sk-|gh[pousr]_|xox[abp]-|AKIA|ASIA|eyJ|hf_|mcp1\.)[\w.-]{8,}"
-)
 
 Event = MutableMapping[str, Any]
 
@@ -65,7 +53,7 @@ def configure_logs(settings: LogSettings, secrets: Iterable[str]) -> None:
         for name, value in event.items():
             if isinstance(value, str):
                 for secret in known:
-                    value = event[name] = value.replace(secret, _HIDDEN)
+                    value = event[name] = value.replace(secret, HIDDEN)
         return dict.fromkeys(FIELDS) | dict(event)
 
     processors: list[structlog.typing.Processor] = [
@@ -106,12 +94,10 @@ def note_call(request: BaseModel | None, response: BaseModel | None) -> None:
 
 
 def command_fields(command: str) -> dict[str, object]:
-    """Only the start of the first line is shown. What follows is often a file's content."""
-    first_line = command.lstrip()[:1024].partition("\n")[0]
     return {
         "command_sha256": hashlib.sha256(command.encode()).hexdigest(),
         "command_length": len(command),
-        "command_preview": redact(first_line, _COMMAND_PREVIEW_CHARACTERS),
+        "command_preview": redact(first_line(command), _COMMAND_PREVIEW_CHARACTERS),
     }
 
 
@@ -122,9 +108,3 @@ def output_fields(exit_code: int, stdout: str, stderr: str) -> dict[str, object]
         "stderr_bytes": len(stderr.encode()),
         "stderr_preview": redact(stderr, _STDERR_PREVIEW_CHARACTERS),
     }
-
-
-def redact(text: str, limit: int) -> str:
-    """Cut after hiding, so that a secret across the cut is still recognised."""
-    hidden = _SECRET_PATTERNS.sub(lambda m: m[m.lastindex or 0] + _HIDDEN, text[: limit + 256])
-    return hidden[:limit]

@@ -35,6 +35,7 @@ from supervisor.environments.forks import Forks
 from supervisor.environments.manager import DESTROYS, ResourceManager
 from supervisor.environments.pauses import Pauses
 from supervisor.environments.previews import Previews
+from supervisor.environments.reports import Reports
 from supervisor.environments.runs import Runs
 from supervisor.environments.snapshots import SnapshotTools
 from supervisor.environments.specs import require_readable
@@ -51,6 +52,7 @@ from supervisor.workdirs.manager import WorkdirManager
 _MAX_INPUTS_ON_LOOP = 1000
 _ALLOWED_AFTER_A_RUN = (
     tools.GET_ENVIRONMENT_STATUS,
+    tools.GET_ENVIRONMENT_HISTORY,
     tools.DESTROY_ENVIRONMENT,
     tools.END_RUN,
     tools.PAUSE_ENVIRONMENT,
@@ -82,6 +84,7 @@ class Invoker:
         self._handlers: BoundHandlers = {
             **ResourceManager.handlers.bind(plane.manager),
             **smoke.handlers.bind(plane.manager),
+            **Reports.handlers.bind(Reports(plane.manager, plane.registry)),
             **ports.handlers.bind(plane.manager),
             **terminals.handlers.bind(plane.manager),
             **Grants.handlers.bind(plane.grants),

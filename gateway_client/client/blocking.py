@@ -207,6 +207,7 @@ class SyncComputeClient:
     expose_port = _blocking(ComputeClient.expose_port)
     list_previews = _blocking(ComputeClient.list_previews)
     revoke_preview = _blocking(ComputeClient.revoke_preview)
+    get_environment_history = _blocking(ComputeClient.get_environment_history)
     get_resource_usage = _blocking(ComputeClient.get_resource_usage)
     begin_run = _blocking(ComputeClient.begin_run)
     end_run = _blocking(ComputeClient.end_run)

@@ -31,7 +31,7 @@ from gateway_client.client.transfers import Progress, Transfers
 from gateway_client.client.transport.connections import Connections
 from gateway_client.client.transport.io import AsyncIo, BlockingIo
 from gateway_client.client.transport.session import TRANSFER_SECONDS, SignedCaller
-from gateway_client.contract import diagnostics, environments, runs, tokens, tools
+from gateway_client.contract import diagnostics, environments, history, runs, tokens, tools
 from gateway_client.contract.environments import BackendPolicy, InputObject
 from gateway_client.objects.store import Objects
 
@@ -442,6 +442,20 @@ class ComputeClient(
         """
         grant = tokens.make_grant(lifetime_seconds, user_id=user_id, thread_id=thread_id, **terms)
         return tokens.mint(self._caller.hmac_secret, grant)
+
+    async def get_environment_history(
+        self, environment: EnvironmentRef
+    ) -> history.EnvironmentHistory:
+        """Return an environment's states, commands, refused connections, files and bill.
+
+        It works on an ended environment too, and does not reset the idle timeout.
+
+        Raises:
+            EnvironmentNotFound: There is no such environment, or it has been pruned.
+            ExecServiceError: Errors common to all calls, such as ComputeUnavailable; see
+                ComputeClient.
+        """
+        return await self._call(tools.GET_ENVIRONMENT_HISTORY, environment, {})
 
     async def get_resource_usage(self, environment: EnvironmentRef) -> diagnostics.ResourceUsage:
         """Measure an environment's CPU, memory, processes and disk, with their limits.

@@ -293,6 +293,7 @@ class EnvironmentStatus(ResponseModel):
     """When it ends, if it is still paused then."""
     processes_kept: bool = True
     """For one that has been paused or rolled back: false if that has ended its processes."""
+    finished_at: datetime | None = None
 
 
 class ListEnvironmentsRequest(RequestModel):

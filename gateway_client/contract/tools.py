@@ -9,6 +9,7 @@ from gateway_client.contract import (
     diagnostics,
     environments,
     files,
+    history,
     ports,
     previews,
     runs,
@@ -64,6 +65,12 @@ GET_ENVIRONMENT_STATUS = Tool(
     EnvironmentRequest,
     environments.EnvironmentStatus,
     "Give an environment's state and its usage so far.",
+)
+GET_ENVIRONMENT_HISTORY = Tool(
+    "get_environment_history",
+    EnvironmentRequest,
+    history.EnvironmentHistory,
+    "Say what happened in an environment, also an ended one: its commands, its files and its bill.",
 )
 DESTROY_ENVIRONMENT = Tool(
     "destroy_environment",

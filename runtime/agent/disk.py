@@ -143,6 +143,11 @@ class Disk:
         """Whether any quota was used up when it was last measured."""
         return any(area.is_full for area in self._areas)
 
+    @property
+    def last_used(self) -> int:
+        """The bytes in use at the last measurement, without a workdir."""
+        return self._own.used
+
     def configure(self, quota: int, floor: int, workdir: dict[str, int] | None) -> None:
         """Set the limits. A workdir has its own quota, which covers /workspace."""
         if workdir and self._workspace is self._own:

@@ -64,6 +64,7 @@ class Execution:
             ops.Start.handled_by(self._start),
             ops.ListCommands.handled_by(self.background.list_commands),
             ops.ReadOutput.handled_by(self.background.read),
+            ops.DescribeEnding.handled_by(self.background.describe_ending),
             ops.SendInput.handled_by(self.background.send_input),
             ops.Wait.handled_by(self.background.wait),
             ops.Cancel.handled_by(self.background.cancel),

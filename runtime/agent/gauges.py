@@ -4,11 +4,12 @@ from __future__ import annotations
 
 import contextlib
 import os
+import resource
 import time
 
 from runtime.agent import processes, users
 from runtime.agent.loop import Loop
-from runtime.protocol.control import Measurement
+from runtime.protocol.control import Measurement, Totals
 
 _SAMPLE_SECONDS = 0.2
 
@@ -30,6 +31,16 @@ async def measure(loop: Loop, disk_bytes: int) -> Measurement:
         cpu_cores=round(cores, 2),
         memory_bytes=memory,
         processes=sum(process.threads for process in table),
+        disk_bytes=disk_bytes,
+    )
+
+
+def totals(disk_bytes: int) -> Totals:
+    """Return what all processes have used. They must have ended."""
+    used = resource.getrusage(resource.RUSAGE_CHILDREN)
+    return Totals(
+        cpu_seconds=round(used.ru_utime + used.ru_stime, 2),
+        largest_process_bytes=used.ru_maxrss * 1024,
         disk_bytes=disk_bytes,
     )
 

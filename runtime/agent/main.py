@@ -169,7 +169,10 @@ class Agent:
     async def _halt(self, call: control.Halt) -> control.Halted:
         self._execution.is_halted = True
         await self._commands.halt(call.ending)
-        return control.Halted(commands_started=self._execution.commands_started)
+        return control.Halted(
+            commands_started=self._execution.commands_started,
+            totals=gauges.totals(self._disk.last_used),
+        )
 
 
 def main(network: str) -> None:

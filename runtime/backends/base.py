@@ -191,7 +191,9 @@ class Backend(Protocol):
     async def until_evicted(self, sandbox_id: str) -> str:
         """Return the cause once the runtime is about to delete the sandbox and its files."""
 
-    async def serve_egress(self, sandbox_id: str, egress: Callable[[], Egress]) -> None:
+    async def serve_egress(
+        self, sandbox_id: str, egress: Callable[[], Egress], on_refusal: Callable[[str], None]
+    ) -> None:
         """Carry the sandbox's traffic until cancelled, across every `attach`.
 
         It returns at once if the daemon carries none.

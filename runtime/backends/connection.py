@@ -88,6 +88,11 @@ class AgentConnection:
         self._cause: str | None = None
 
     @property
+    def open_channel(self) -> Channel | None:
+        """For a question that is not worth a restart, or a wait for one."""
+        return self._channel if self._channel and not self._channel.closed.is_set() else None
+
+    @property
     def seconds_since_contact(self) -> float | None:
         """None if this daemon has never reached the agent."""
         if self._contact_ended is None:

@@ -2,7 +2,7 @@
 
 import contextlib
 import math
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import replace
 from typing import Literal
 
@@ -28,8 +28,12 @@ class Sandbox:
         spec: SandboxSpec,
         variables: Mapping[str, str],
         nursery: trio.Nursery,
+        on_refusal: Callable[[str], None] = lambda _: None,
     ) -> None:
-        """Cancelling `nursery` detaches. The sandbox lives until the backend removes it."""
+        """Cancelling `nursery` detaches. The sandbox lives until the backend removes it.
+
+        `on_refusal` is told why the egress proxy did not make a connection.
+        """
         self.backend = backend
         self.spec = spec
         self.variables = dict(variables)
@@ -45,7 +49,7 @@ class Sandbox:
         """What the agent says of the image, once it is attached."""
         self.is_pausing = False
         """While it is set, no change of settings lets stopped processes continue."""
-        nursery.start_soon(backend.serve_egress, spec.sandbox_id, lambda: self.egress)
+        nursery.start_soon(backend.serve_egress, spec.sandbox_id, lambda: self.egress, on_refusal)
         if isinstance(backend, WatchesDisk):
             nursery.start_soon(backend.watch_disk, spec, self._current_owner, self._stop_for)
 
@@ -88,10 +92,12 @@ class Sandbox:
         if not self.agent.is_halted:
             self.deadline = deadline
 
-    async def halt(self, ending: Literal["timeout", "stopped"]) -> None:
-        """End all user code. The files stay readable."""
+    async def halt(self, ending: Literal["timeout", "stopped"]) -> control.Halted | None:
+        """End all user code. The files stay readable. Return the agent's answer, if it gave one."""
+        halted: control.Halted | None = None
 
         async def request_halt(channel: Channel) -> None:
+            nonlocal halted
             halted = await channel.call(control.Halt(ending=ending))
             self.note_commands_started(halted.commands_started)
 
@@ -99,6 +105,7 @@ class Sandbox:
             # Any later agent then starts halted.
             self.deadline = trio.current_time()
             await self.agent.halt(request_halt)
+        return halted
 
     def note_commands_started(self, count: int) -> None:
         """Take the agent's count. Reports can arrive out of order, and the count never falls."""

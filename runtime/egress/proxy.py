@@ -42,10 +42,16 @@ log = structlog.get_logger()
 class Proxy:
     """It lives as long as its sandbox, so connections and limits outlast a dropped channel."""
 
-    def __init__(self, settings: EgressSettings, egress: Callable[[], Egress]) -> None:
+    def __init__(
+        self,
+        settings: EgressSettings,
+        egress: Callable[[], Egress],
+        on_refusal: Callable[[str], None] = lambda _: None,
+    ) -> None:
         """`egress` is called for each request, because a warm sandbox gets its policy later."""
         self._router = Router(settings)
         self._egress = egress
+        self._on_refusal = on_refusal
         self._ca_file = settings.egress_ca_file
         self._slots = trio.Semaphore(settings.egress_max_connections)
         # The sandbox shares each listener's mode and can make it block, so it gets one thread.
@@ -143,6 +149,7 @@ class Proxy:
     async def _refuse(self, client: Peer, refusal: Refusal) -> None:
         _CONNECTIONS.labels("refused" if refusal.status == 403 else "failed").inc()
         self._refusals += 1
+        self._on_refusal(str(refusal))
         if self._refusals <= _MAX_LOGGED_REFUSALS:
             log.info("egress", operation="egress", status=refusal.status, error=str(refusal))
         # Most programs show only the status line of an answer to CONNECT, so it has the text too.

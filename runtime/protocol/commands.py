@@ -82,6 +82,13 @@ class BackgroundStatus(Answer):
     outcome: Outcome | None
 
 
+class BackgroundEnding(Answer):
+    """Once the command has ended, `data` holds both ends of its stderr."""
+
+    status: BackgroundStatus
+    data: bytes = b""
+
+
 class BackgroundList(Answer):
     commands: Annotated[list[BackgroundStatus], Field(max_length=1000)]
 
@@ -161,6 +168,10 @@ class CloseSession(Operation[CloseSessionResponse], op="close_session"):
 
 class ListCommands(Operation[BackgroundList], op="list_commands"):
     """List the running background commands, and the finished ones that are still remembered."""
+
+
+class DescribeEnding(Operation[BackgroundEnding], op="describe_ending"):
+    command_id: str
 
 
 class ReadOutput(Operation[OutputPage], op="read_output", cancellable=True):

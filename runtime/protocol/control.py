@@ -81,8 +81,15 @@ class Measure(Operation[Measurement], op="measure"):
     """What the sandbox uses now."""
 
 
+class Totals(Answer):
+    cpu_seconds: Annotated[float, Field(ge=0, allow_inf_nan=False)]
+    largest_process_bytes: Count
+    disk_bytes: Count
+
+
 class Halted(Answer):
     commands_started: Annotated[int, Field(ge=0, lt=2**31)] = 0
+    totals: Totals | None = None
 
 
 class Halt(Operation[Halted], op="halt"):

@@ -16,7 +16,7 @@ from supervisor.environments.reaper import Reaper
 from supervisor.environments.registry import Registry
 from supervisor.environments.reporting import CLEANUPS
 from supervisor.environments.services import Services
-from supervisor.store import history, tokens, workdirs
+from supervisor.store import events, history, tokens, workdirs
 
 # Small transactions, so that requests get their turn in between.
 PRUNE_BATCH = 200
@@ -31,6 +31,8 @@ class CleanupSettings(Settings):
     interval_seconds: Seconds = 30
     retention_days: float = Field(default=90, gt=0, le=10_000)
     """A finished environment and its usage record are deleted this long after settlement."""
+    history_days: float = Field(default=14, gt=0, le=10_000)
+    """How long an environment's changes of state, commands and refused connections are kept."""
     audit_retention_days: float = Field(default=365, gt=0, le=10_000)
 
 
@@ -89,6 +91,7 @@ class Cleaner:
         now, database = self.services.clock(), self.services.database
         for prune, days in (
             (tokens.prune, self.settings.retention_days),
+            (events.prune, self.settings.history_days),
             (history.prune_environments, self.settings.retention_days),
             (history.prune_audit_log, self.settings.audit_retention_days),
             (workdirs.prune_keys, 1),

@@ -19,6 +19,7 @@ from runtime.concurrency.nurseries import cancel_when
 from supervisor.environments.mailbox import Idle, Mailbox, Message, RetryUpload, Stop
 from supervisor.environments.tools.calls import Calls
 from supervisor.environments.tools.dispatch import SandboxTools
+from supervisor.environments.tools.event_log import EventLog
 from supervisor.model import states
 from supervisor.model.clock import Clock
 from supervisor.model.rows import EnvironmentRow, Launch, StopOptions
@@ -68,6 +69,7 @@ class Environment:
         self._last_active_at = row.last_active_at
         self._calls_in_flight = 0
         self.mailbox = Mailbox()
+        self.events = EventLog(row.environment_id, clock)
         self.started = Future[None]()
         self.launch: Launch | None = None
         """As its task last loaded it."""

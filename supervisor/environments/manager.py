@@ -10,11 +10,8 @@ from prometheus_client import Counter
 
 from gateway_client.contract import environments as contract
 from gateway_client.contract import errors, tools
-from gateway_client.contract.admin import routes
 from gateway_client.contract.admin.environments import (
     EnvironmentDetail,
-    EnvironmentPage,
-    EnvironmentQuery,
 )
 from gateway_client.contract.auth import Principal
 from gateway_client.contract.environments import DestroyEnvironmentResponse, State
@@ -101,7 +98,7 @@ class ResourceManager:
 
     @handlers.add(tools.GET_ENVIRONMENT_STATUS)
     async def status(self, _: Call, request: EnvironmentRequest) -> contract.EnvironmentStatus:
-        return self._detail(await self.get(request.environment_id))
+        return self.detail(await self.get(request.environment_id))
 
     @handlers.add(tools.DESTROY_ENVIRONMENT)
     async def destroy_environment(
@@ -116,17 +113,8 @@ class ResourceManager:
     ) -> contract.ListEnvironmentsResponse:
         user_id = call.principal.user_id
         rows = await self._database.read(environments.of_user, user_id, request.include_finished)
-        details = [self._detail(self._current(row)) for row in rows]
+        details = [self.detail(row) for row in rows]
         return contract.ListEnvironmentsResponse(environments=details)
-
-    @handlers.add(routes.ENVIRONMENTS)
-    async def page(self, _: Call, query: EnvironmentQuery) -> EnvironmentPage:
-        rows = await self._database.read(environments.page, query)
-        shown = rows[: query.limit]
-        return EnvironmentPage(
-            environments=[self._detail(self._current(row)) for row in shown],
-            next_before_id=shown[-1].environment_id if len(rows) > len(shown) else None,
-        )
 
     async def create(
         self,
@@ -313,8 +301,9 @@ class ResourceManager:
             **dict(manifest),
         )
 
-    def _detail(self, row: EnvironmentRow) -> EnvironmentDetail:
-        return row.detail(self._clock()).model_copy(update=self._image_facts(row))
+    def detail(self, row: EnvironmentRow) -> EnvironmentDetail:
+        """The row as the API shows it, with what only its live environment knows."""
+        return self._current(row).detail(self._clock()).model_copy(update=self._image_facts(row))
 
     def _image_facts(self, row: EnvironmentRow) -> dict[str, object]:
         """The fields that only a live environment's sandbox knows."""

@@ -15,6 +15,7 @@ from supervisor.environments.fork_barrier import ForkBarrier
 from supervisor.environments.mailbox import Claimed, SkillsChanged, Start
 from supervisor.environments.reaper import Reaper
 from supervisor.environments.services import Services
+from supervisor.environments.tools import event_log
 from supervisor.environments.unknown_sandboxes import set_aside_if_used
 from supervisor.model import states
 from supervisor.model.rows import EnvironmentRow
@@ -100,6 +101,7 @@ class Registry:
         """Store what each running environment has counted since the last time."""
         if rows := [each.row for each in self if each.state == State.RUNNING]:
             await self._services.database.write(environments.save_activity, rows)
+        await event_log.save(self._services.database, (each.events for each in self))
 
     def _enter(self, row: EnvironmentRow) -> Environment:
         environment = Environment(row, self._services.clock, self._observe)
@@ -119,6 +121,7 @@ class Registry:
         # A recovered row may be from a backup, and say "never started" of a sandbox that was used.
         may_be_used = not row.started_at and not environment.mailbox.pending(Start)
         await self._run_task(environment)
+        await event_log.save(self._services.database, [environment.events])
         del self._live[row.environment_id]
         backend = self._services.fleet[row.backend_id].backend
         self._reaper.add(backend, row.environment_id, self.rescue if may_be_used else None)

@@ -42,6 +42,8 @@ class ReadinessMonitor:
             "no_backend_available": all(slot.obstacle for slot in fleet),
         }
         fault = next((code for code, applies in faults.items() if applies), None)
+        working = [slot for slot in fleet if not slot.obstacle]
+        has_room = any(len(self.pools.load_of(slot).users) < slot.capacity for slot in working)
         checks = ReadinessChecks(
             sqlite=self._database_fault or "ok",
             object_storage=self.object_storage,
@@ -49,6 +51,7 @@ class ReadinessMonitor:
             enforced_limits={slot.backend_id: sorted(slot.enforced_limits or ()) for slot in fleet},
             warm_pools=pools,
             maintenance=fleet.in_maintenance,
+            is_full=bool(working) and not has_room,
         )
         return Readiness(
             ready=fault is None,

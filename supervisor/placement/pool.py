@@ -20,11 +20,13 @@ class Pool:
 
     slot: BackendSlot
     requirements: Requirements
-    min_idle: int
-    max_idle: int
+    configured_min_idle: int
+    configured_max_idle: int
     ttl: timedelta
     idle_timeout: timedelta
     enabled: bool = True
+    resized_min_idle: int | None = None
+    """The size that an operator has set in place of the configured one."""
     generation: int = 0
     is_generation_current: bool = False
     """False while the image's fingerprint is unknown. Then no sandbox is started or claimed."""
@@ -41,6 +43,16 @@ class Pool:
     def key(self) -> str:
         """Its name in the API and the database."""
         return pool_key(self.slot, self.requirements)
+
+    @property
+    def min_idle(self) -> int:
+        """How many warm sandboxes it is filled to."""
+        return self.configured_min_idle if self.resized_min_idle is None else self.resized_min_idle
+
+    @property
+    def max_idle(self) -> int:
+        """Sandboxes beyond this many are removed at once."""
+        return self.configured_max_idle if self.resized_min_idle is None else self.resized_min_idle
 
     @property
     def is_required(self) -> bool:

@@ -20,8 +20,9 @@ from supervisor.model.clock import Clock
 from supervisor.model.rows import EnvironmentRow, Launch
 from supervisor.model.settings import Requirements
 from supervisor.placement import pool_plan
-from supervisor.placement.fleet import Fleet
+from supervisor.placement.fleet import BackendSlot, Fleet
 from supervisor.placement.pool import Pool, pools_for
+from supervisor.placement.scheduler import Load
 from supervisor.placement.settings import PoolSettings, WarmPoolSettings
 from supervisor.store import environments, pools
 from supervisor.store.database import Database, Transaction
@@ -131,11 +132,22 @@ class WarmPools:
         pool.enabled = enabled
         await self.reconcile()
 
+    async def resize(self, pool: Pool, min_idle: int | None, event: AuditEvent) -> None:
+        """Set a pool's size, or with None return it to the configured one."""
+        await self.database.write(pools.resize, pool.key, min_idle, event)
+        pool.resized_min_idle = min_idle
+        await self.reconcile()
+
     async def empty(self) -> None:
         """Remove every warm sandbox, and start none until the daemon restarts."""
         for pool in self:
             pool.enabled = False
         await self.reconcile()
+
+    def load_of(self, slot: BackendSlot) -> Load:
+        """What holds a backend's capacity, as admission counts it."""
+        rows = (row for row in self.registry.rows() if row.user_id != environments.UNKNOWN_USER)
+        return Load.of(slot, rows)
 
     def closure(self, pool: Pool) -> str | None:
         """Why the pool must stay empty, if it must."""
@@ -172,7 +184,8 @@ class WarmPools:
         )
 
     async def _register(self, pool: Pool) -> None:
-        pool.enabled, pool.generation = await self.database.write(pools.register, _row(pool))
+        stored = await self.database.write(pools.register, _row(pool))
+        pool.enabled, pool.generation, pool.resized_min_idle = stored
 
     async def _check_generation(self, pool: Pool) -> None:
         starts = pool.requirements.launch_on(pool.slot.backend)
@@ -244,8 +257,8 @@ def _row(pool: Pool) -> dict[str, object]:
     return {
         "pool_key": pool.key,
         **pool.requirements.columns_on(pool.slot.backend),
-        "min_idle": pool.min_idle,
-        "max_idle": pool.max_idle,
+        "min_idle": pool.configured_min_idle,
+        "max_idle": pool.configured_max_idle,
         "warm_ttl_seconds": pool.ttl.total_seconds(),
         "idle_timeout_seconds": pool.idle_timeout.total_seconds(),
     }

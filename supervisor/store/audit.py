@@ -6,6 +6,11 @@ from gateway_client.contract.admin.service import AuditEntry, AuditPage, AuditQu
 from supervisor.model.audit import AuditEvent as AuditEvent
 from supervisor.store.database import Transaction, where
 
+# An index has this very condition.
+_IS_NOT_ROUTINE = (
+    "(status != 'success' OR operation NOT IN ('mark_settled', 'mark_artifacts_registered'))"
+)
+
 
 def record(
     transaction: Transaction, /, event: AuditEvent, status: str = "success", **outcome: object
@@ -13,6 +18,16 @@ def record(
     columns = event.model_dump(exclude={"payload"})
     columns |= {"status": status, "payload_json": event.payload | outcome}
     transaction.insert("exec_admin_audit_log", columns)
+
+
+def record_once(transaction: Transaction, /, event: AuditEvent, **outcome: object) -> None:
+    """The same, unless the request has an entry from the change that it caused."""
+    if not transaction.value(
+        "SELECT 1 FROM exec_admin_audit_log"
+        " WHERE created_at >= ? AND request_id = ? AND target_id = ?",
+        *(event.created_at, event.request_id, event.target_id),
+    ):
+        record(transaction, event, "success", **outcome)
 
 
 def page(transaction: Transaction, query: AuditQuery) -> AuditPage:
@@ -23,6 +38,8 @@ def page(transaction: Transaction, query: AuditQuery) -> AuditPage:
             "id < ?": query.before_id,
         }
     )
+    if not query.settlements:
+        clause += f" AND {_IS_NOT_ROUTINE}"
     rows = transaction.rows(
         f"SELECT * FROM exec_admin_audit_log WHERE {clause} ORDER BY id DESC LIMIT ?",
         *(*values, query.limit + 1),

@@ -6,7 +6,6 @@ from typing import Any
 
 from pydantic import TypeAdapter
 
-from gateway_client.contract.admin.environments import EnvironmentQuery
 from gateway_client.contract.environments import OutputManifest, State
 from gateway_client.contract.errors import EnvironmentNotRunning
 from runtime.agent.records import require_same_request
@@ -15,15 +14,15 @@ from supervisor.model import states
 from supervisor.model.rows import Allocation, EnvironmentRow, Launch, StopOptions
 from supervisor.model.snapshots import SnapshotState
 from supervisor.model.states import IllegalTransition
-from supervisor.store import audit, records, usage, workdirs
-from supervisor.store.database import Transaction, where
+from supervisor.store import audit, events, records, usage, workdirs
+from supervisor.store.database import Transaction
 from supervisor.store.variables import SECRETS, keyed
 
 UNKNOWN_USER = "exec-service:unknown"
 """The user of a sandbox that is set aside."""
 
-_COLUMNS = ", ".join(EnvironmentRow.model_fields)
-_IS_UNFINISHED, _HOLDS_ROOM = (
+COLUMNS = ", ".join(EnvironmentRow.model_fields)
+IS_UNFINISHED, HOLDS_ROOM = (
     f"state IN ({', '.join(repr(state.value) for state in sorted(each))})"
     for each in (states.UNFINISHED, states.HOLDING_ROOM)
 )
@@ -41,6 +40,7 @@ def insert(
     extra = {"metadata_json": launch, "budget_snapshot": budget_snapshot}
     columns = _without_variables(transaction, row.environment_id, dict(row) | extra)
     transaction.insert("exec_environments", columns)
+    events.note_state(transaction, row)
 
 
 def set_aside(transaction: Transaction, row: EnvironmentRow, launch: Launch) -> None:
@@ -114,7 +114,7 @@ def in_scope(transaction: Transaction, user_id: str, scope_id: str) -> Environme
 
 
 def unfinished(transaction: Transaction) -> list[EnvironmentRow]:
-    return _select(transaction, _IS_UNFINISHED)
+    return _select(transaction, IS_UNFINISHED)
 
 
 def stop_those_without_variables(transaction: Transaction) -> None:
@@ -133,7 +133,7 @@ def allocations(transaction: Transaction) -> list[Allocation]:
     """What holds capacity, oldest first. A paused or set-aside one runs nothing, and holds none."""
     columns = ", ".join(Allocation.model_fields)
     found = transaction.rows(
-        f"SELECT {columns} FROM exec_environments WHERE {_HOLDS_ROOM} AND user_id IS NOT ?",
+        f"SELECT {columns} FROM exec_environments WHERE {HOLDS_ROOM} AND user_id IS NOT ?",
         UNKNOWN_USER,
     )
     holding = (each for each in map(Allocation.model_validate, found) if each.holds_room)
@@ -143,7 +143,7 @@ def allocations(transaction: Transaction) -> list[Allocation]:
 def images_in_use(transaction: Transaction) -> set[str]:
     """The ids of the registered images that environments, warm sandboxes and snapshots need."""
     statement = (
-        f"SELECT metadata_json ->> 'image_id' FROM exec_environments WHERE {_IS_UNFINISHED}"
+        f"SELECT metadata_json ->> 'image_id' FROM exec_environments WHERE {IS_UNFINISHED}"
         f" UNION SELECT image_id FROM exec_snapshots WHERE state = {SnapshotState.READY:d}"
     )
     return set(transaction.column(statement)) - {None}
@@ -158,32 +158,9 @@ def has_had_users(transaction: Transaction) -> bool:
 
 
 def of_user(transaction: Transaction, user_id: str, include_finished: bool) -> list[EnvironmentRow]:
-    state = "1" if include_finished else _IS_UNFINISHED
+    state = "1" if include_finished else IS_UNFINISHED
     clause = f"user_id = ? AND {state} {_NEWEST_FIRST} LIMIT {_MAX_LISTED}"
     return _select(transaction, clause, user_id)
-
-
-def page(transaction: Transaction, query: EnvironmentQuery) -> list[EnvironmentRow]:
-    """Newest first, with one row beyond the limit if there is a further page."""
-    cursor = "SELECT created_at, environment_id FROM exec_environments WHERE environment_id = ?"
-    # Nearly all of history is STOPPED, and by the index of states all of it would be sorted.
-    # The plus sign keeps SQLite from that index.
-    state = "+state" if query.state is State.STOPPED else "state"
-    clause, values = where(
-        {
-            "user_id = ?": query.user_id,
-            "thread_id = ?": query.thread_id,
-            f"{state} = ?": query.state,
-            "resource_class = ?": query.resource_class,
-            "idempotency_key = ?": query.idempotency_key,
-            "created_at >= ?": query.created_after,
-            "created_at < ?": query.created_before,
-            f"(created_at, environment_id) < ({cursor})": query.before_id,
-        }
-    )
-    if query.live:
-        clause += f" AND user_id IS NOT NULL AND {_IS_UNFINISHED}"
-    return _select(transaction, f"{clause} {_NEWEST_FIRST} LIMIT ?", *values, query.limit + 1)
 
 
 def load(
@@ -191,7 +168,7 @@ def load(
 ) -> tuple[EnvironmentRow, Launch | None, StopOptions]:
     """All that an environment's task needs. A finished one has no Launch."""
     [found] = transaction.rows(
-        f"SELECT {_COLUMNS}, metadata_json, stop_order_json, has_variables FROM exec_environments"
+        f"SELECT {COLUMNS}, metadata_json, stop_order_json, has_variables FROM exec_environments"
         " WHERE environment_id = ?",
         environment_id,
     )
@@ -236,7 +213,7 @@ def save_launch(transaction: Transaction, environment_id: str, launch_json: str)
     transaction.change(
         "UPDATE exec_environments SET version = version + 1,"
         " metadata_json = iif(has_variables, json_remove(?1, '$.variables'), ?1)"
-        f" WHERE environment_id = ?2 AND {_IS_UNFINISHED}",
+        f" WHERE environment_id = ?2 AND {IS_UNFINISHED}",
         *(launch_json, environment_id),
     )
     transaction.changed.add(environment_id)
@@ -248,7 +225,7 @@ def set_runtime(
     changed = transaction.rows(
         "UPDATE exec_environments"
         " SET max_runtime_seconds = ?, budget_snapshot = coalesce(?, budget_snapshot)"
-        f" WHERE environment_id = ? AND state = 'RUNNING' RETURNING {_COLUMNS}",
+        f" WHERE environment_id = ? AND state = 'RUNNING' RETURNING {COLUMNS}",
         *(seconds, budget, environment_id),
     )
     if not changed:
@@ -270,13 +247,16 @@ def transition(
     changed = transaction.rows(
         f"UPDATE exec_environments SET {', '.join(f'{name} = ?' for name in columns)},"
         " version = version + 1"
-        f" WHERE environment_id = ? AND state = ? RETURNING {_COLUMNS}",
+        f" WHERE environment_id = ? AND state = ? RETURNING {COLUMNS}",
         *(*columns.values(), row.environment_id, row.state),
     )
     if not changed:
         raise IllegalTransition(f"{row.environment_id} is no longer {row.state}")
     transaction.changed.add(row.environment_id)
-    return EnvironmentRow.model_validate(changed[0])
+    stored = EnvironmentRow.model_validate(changed[0])
+    if target != row.state:
+        events.note_state(transaction, stored)
+    return stored
 
 
 def make_ready(transaction: Transaction, row: EnvironmentRow) -> EnvironmentRow:
@@ -349,5 +329,5 @@ def _first(transaction: Transaction, clause: str, *values: object) -> Environmen
 
 
 def _select(transaction: Transaction, clause: str, *values: object) -> list[EnvironmentRow]:
-    found = transaction.rows(f"SELECT {_COLUMNS} FROM exec_environments WHERE {clause}", *values)
+    found = transaction.rows(f"SELECT {COLUMNS} FROM exec_environments WHERE {clause}", *values)
     return [EnvironmentRow.model_validate(row) for row in found]

@@ -5,6 +5,13 @@ from datetime import datetime
 from gateway_client.contract.admin.usage import UsageSummary, UsageSummaryQuery, UsageTotals
 from supervisor.store.database import Transaction, where
 
+BILLED_MINUTES = "max(1, ceil(u.runtime_seconds / 60))"
+"""Of the usage record `u`."""
+IS_COUNTED = "finished_at NOT NULL AND +user_id NOT NULL AND NOT is_free"
+"""The environments that a summary covers."""
+HAS_FAILED = "(state = 'FAILED' OR stop_reason = 'lost' OR artifacts_lost)"
+"""An index has this very condition."""
+
 _GROUPS = {
     "user": "e.user_id",
     "thread": "e.thread_id",
@@ -23,6 +30,7 @@ def summary(transaction: Transaction, query: UsageSummaryQuery) -> UsageSummary:
     key = _GROUPS[query.group_by]
     clause, values = where(
         {
+            "e.user_id = ?": query.user_id,
             "e.finished_at >= ?": query.since,
             "e.finished_at < ?": query.until,
             f"{key} > ?": query.after_key,
@@ -31,13 +39,13 @@ def summary(transaction: Transaction, query: UsageSummaryQuery) -> UsageSummary:
     rows = transaction.rows(
         f"""
         SELECT {key} AS key, count(u.id) AS runs, total(u.runtime_seconds) AS runtime_seconds,
-            total(max(1, ceil(u.runtime_seconds / 60))) AS billed_minutes,
-            count(*) FILTER (WHERE u.id IS NULL OR u.usage_estimated OR u.artifacts_lost)
-                AS failures,
+            total({BILLED_MINUTES}) AS billed_minutes,
+            count(*) FILTER (WHERE e.has_failed) AS failures,
             avg(unixepoch(e.started_at, 'subsec') - unixepoch(e.created_at, 'subsec'))
                 AS average_create_seconds
-        FROM exec_environments e LEFT JOIN exec_pending_usage u USING (environment_id)
-        WHERE e.finished_at IS NOT NULL AND e.user_id IS NOT NULL AND NOT e.is_free AND {clause}
+        FROM (SELECT *, {HAS_FAILED} AS has_failed FROM exec_environments WHERE {IS_COUNTED}) e
+            LEFT JOIN exec_pending_usage u USING (environment_id)
+        WHERE {clause}
         GROUP BY 1 ORDER BY 1 LIMIT ?
         """,
         *(*values, query.limit + 1),
@@ -60,7 +68,7 @@ def prune_environments(transaction: Transaction, cutoff: datetime, limit: int) -
         f" AND NOT ({_HIDES_OLDER}) LIMIT ?2",
         *(cutoff, limit),
     )
-    for table in ("exec_pending_usage", "exec_previews", "exec_environments"):
+    for table in ("exec_events", "exec_pending_usage", "exec_previews", "exec_environments"):
         transaction.change(
             f"DELETE FROM {table} WHERE environment_id IN (SELECT value FROM json_each(?))", old
         )

@@ -49,8 +49,12 @@ def m002_workdirs(database: Database) -> None:
 @migrations()
 def m003_tokens_and_row_versions(database: Database) -> None:
     tables = _ROW_VERSIONS + _TOKEN_TABLES + _IMAGE_TABLE + _SNAPSHOT_TABLE + _PREVIEW_TABLE
-    for statement in tables.split(";")[:-1]:
+    for statement in (tables + _HISTORY_TABLES).split(";")[:-1]:
         database.execute(statement)
+    for statement in _SEARCH_TRIGGERS:
+        database.execute(statement)
+    # This enters the rows that exist.
+    database.execute("UPDATE exec_environments SET user_id = user_id WHERE user_id NOT NULL")
 
 
 _FIRST_TABLES = """
@@ -381,3 +385,55 @@ CREATE TABLE exec_previews (
 );
 CREATE INDEX idx_previews_environment ON exec_previews (environment_id);
 """
+
+_HISTORY_TABLES = """
+CREATE TABLE exec_events (
+    id INTEGER PRIMARY KEY,
+    environment_id TEXT NOT NULL,
+    kind TEXT NOT NULL,
+    name TEXT,
+    at TIMESTAMP NOT NULL,
+    fields_json TEXT NOT NULL
+);
+CREATE INDEX idx_events_environment ON exec_events (environment_id, kind);
+CREATE UNIQUE INDEX idx_events_name ON exec_events (environment_id, kind, name)
+    WHERE name IS NOT NULL;
+CREATE INDEX idx_events_at ON exec_events (at);
+
+CREATE TABLE exec_search_terms (
+    term TEXT NOT NULL,
+    term_created_at TIMESTAMP NOT NULL,
+    term_environment_id TEXT NOT NULL,
+    PRIMARY KEY (term, term_created_at, term_environment_id)
+) WITHOUT ROWID;
+
+CREATE INDEX idx_exec_env_failed ON exec_environments (created_at, environment_id)
+    WHERE state = 'FAILED' OR stop_reason = 'lost' OR artifacts_lost;
+CREATE INDEX idx_audit_not_routine ON exec_admin_audit_log (id)
+    WHERE status != 'success' OR operation NOT IN ('mark_settled', 'mark_artifacts_registered');
+ALTER TABLE exec_warm_pools ADD COLUMN resized_min_idle INTEGER;
+"""
+
+# Triggers also cover the rows that are restored from records.
+_TERMS = """
+SELECT {row}.environment_id AS term UNION SELECT {row}.user_id UNION SELECT {row}.thread_id
+UNION SELECT term.value FROM json_each({row}.labels) AS label,
+    json_each(json_array(label.key, label.value, label.key || '=' || label.value)) AS term
+WHERE label.key NOT GLOB 'e2b:*'
+"""
+_ADD_TERMS = f"""
+INSERT INTO exec_search_terms SELECT term, new.created_at, new.environment_id
+FROM ({_TERMS.format(row="new")}) WHERE term NOT NULL AND new.user_id NOT NULL;
+"""
+_DELETE_TERMS = f"""
+DELETE FROM exec_search_terms WHERE term IN ({_TERMS.format(row="old")})
+AND term_created_at = old.created_at AND term_environment_id = old.environment_id;
+"""
+_SEARCH_TRIGGERS = [
+    f"CREATE TRIGGER search_terms_{name} AFTER {event} ON exec_environments BEGIN {body} END"
+    for name, event, body in (
+        ("insert", "INSERT", _ADD_TERMS),
+        ("update", "UPDATE OF user_id, thread_id, labels, created_at", _DELETE_TERMS + _ADD_TERMS),
+        ("delete", "DELETE", _DELETE_TERMS),
+    )
+]

@@ -7,16 +7,18 @@ from supervisor.store import audit
 from supervisor.store.database import NOW, Transaction
 
 
-def register(transaction: Transaction, columns: Mapping[str, object]) -> tuple[bool, int]:
-    """Store a pool as configured, and return whether it is enabled and its generation."""
+def register(
+    transaction: Transaction, columns: Mapping[str, object]
+) -> tuple[bool, int, int | None]:
+    """Store a pool as configured. Return whether it is enabled, its generation, and any resize."""
     [found] = transaction.rows(
         f"INSERT INTO exec_warm_pools ({', '.join(columns)}, created_at, updated_at)"
         f" VALUES ({'?, ' * len(columns)}{NOW}, {NOW}) ON CONFLICT DO UPDATE SET"
         f" {', '.join(f'{name} = excluded.{name}' for name in (*columns, 'updated_at'))}"
-        " RETURNING enabled, generation",
+        " RETURNING enabled, generation, resized_min_idle",
         *columns.values(),
     )
-    return bool(found["enabled"]), found["generation"]
+    return bool(found["enabled"]), found["generation"], found["resized_min_idle"]
 
 
 def generation_of(transaction: Transaction, key: str, fingerprint: str) -> int:
@@ -33,6 +35,14 @@ def set_enabled(transaction: Transaction, key: str, enabled: bool, event: AuditE
     transaction.change(
         f"UPDATE exec_warm_pools SET enabled = ?, updated_at = {NOW} WHERE pool_key = ?",
         *(enabled, key),
+    )
+    audit.record(transaction, event)
+
+
+def resize(transaction: Transaction, key: str, min_idle: int | None, event: AuditEvent) -> None:
+    transaction.change(
+        f"UPDATE exec_warm_pools SET resized_min_idle = ?, updated_at = {NOW} WHERE pool_key = ?",
+        *(min_idle, key),
     )
     audit.record(transaction, event)
 

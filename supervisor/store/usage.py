@@ -10,6 +10,7 @@ from supervisor.model.audit import AuditEvent
 from supervisor.model.rows import EnvironmentRow
 from supervisor.store import audit, records
 from supervisor.store.database import Transaction
+from supervisor.store.history import BILLED_MINUTES
 
 # A page ends early once its manifests are this large, since one can list 10,000 files.
 _PAGE_BYTES = 8 * 2**20
@@ -71,7 +72,8 @@ def page(
             ids.append(candidate["id"])
             room -= candidate["size"]
     rows = transaction.rows(
-        "SELECT * FROM exec_pending_usage WHERE id IN (SELECT value FROM json_each(?)) ORDER BY id",
+        f"SELECT *, {BILLED_MINUTES} AS billed_minutes FROM exec_pending_usage u"
+        " WHERE id IN (SELECT value FROM json_each(?)) ORDER BY id",
         ids,
     )
     records = [
@@ -79,7 +81,7 @@ def page(
             row
             | json.loads(row["output_manifest_json"])
             | {"budget_snapshot": json.loads(row["budget_snapshot"] or "null")}
-            | {"running_intervals": _intervals_in(row)}
+            | {"running_intervals": intervals_in(row)}
         )
         for row in rows
     ]
@@ -87,7 +89,7 @@ def page(
     return models.PendingUsageResponse(records=records, next_after_id=ids[-1] if more else None)
 
 
-def _intervals_in(record: dict[str, Any]) -> object:
+def intervals_in(record: dict[str, Any]) -> object:
     whole = [[record["usage_start_at"], record["usage_end_at"]]]
     return json.loads(record["intervals_json"]) if record["intervals_json"] else whole
 

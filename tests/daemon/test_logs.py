@@ -1,6 +1,7 @@
 import pytest
 
-from daemon.logs import command_fields, redact
+from daemon.logs import command_fields
+from supervisor.model.redaction import redact
 
 
 @pytest.mark.parametrize(

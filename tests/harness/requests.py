@@ -5,6 +5,7 @@ ODD_VALUES = ["", "\0", "\n", "é" * 70_000, -1, 2**80, 1e300, [[]], [None], {""
 # For each tool that names an environment, the other fields of a request that would succeed.
 SOUND_FIELDS = {
     "get_environment_status": {},
+    "get_environment_history": {},
     "get_resource_usage": {},
     "execute_command": {"command": "touch made"},
     "write_file": {"path": "/workspace/f", "content": "x"},

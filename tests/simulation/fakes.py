@@ -208,7 +208,7 @@ class FakeBackend:
     async def until_evicted(self, sandbox_id):
         await trio.sleep_forever()
 
-    async def serve_egress(self, sandbox_id, egress):
+    async def serve_egress(self, sandbox_id, egress, on_refusal):
         pass
 
     async def kill(self, sandbox_id):

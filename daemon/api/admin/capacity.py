@@ -8,7 +8,6 @@ from supervisor.model.calls import Call, Handlers
 from supervisor.model.settings import Catalogue
 from supervisor.placement.fleet import BackendSlot
 from supervisor.placement.pool import Pool
-from supervisor.placement.scheduler import Load
 from supervisor.placement.warm_pools import WarmPools
 from supervisor.store import audit
 from supervisor.tree.control_plane import ControlPlane
@@ -99,13 +98,22 @@ async def set_enabled(
     return models.ChangedWarmPool(**dict(_pool(plane.pools, pool)))
 
 
+@handlers.add(routes.RESIZE_POOL)
+async def resize_pool(
+    plane: ControlPlane, call: Call, request: models.ResizePoolRequest
+) -> models.ChangedWarmPool:
+    pool = plane.pools[request.pool_key]
+    await plane.pools.resize(pool, request.min_idle, call.audit_event)
+    return models.ChangedWarmPool(**dict(_pool(plane.pools, pool)))
+
+
 def _runs(catalogue: Catalogue, slot: BackendSlot, class_name: str) -> bool:
     images = catalogue.images_by_name
     return any(slot.can_run(catalogue.requirements(class_name, image, "auto")) for image in images)
 
 
 def _backend(plane: ControlPlane, slot: BackendSlot) -> models.BackendDetail:
-    load, faults = Load.of(slot, plane.registry.rows()), slot.backend.faults
+    load, faults = plane.pools.load_of(slot), slot.backend.faults
     catalogue = plane.services.catalogue
     classes = [name for name in catalogue.resource_classes if _runs(catalogue, slot, name)]
     here = (row for row in plane.registry.rows() if row.backend_id == slot.backend_id)
@@ -136,7 +144,9 @@ def _pool(pools: WarmPools, pool: Pool) -> models.WarmPoolDetail:
         pool_key=pool.key,
         **pool.requirements.columns_on(pool.slot.backend),
         image_ref=pool.requirements.image.name,
+        uses_image=pool.slot.images is not None,
         min_idle=pool.min_idle,
+        configured_min_idle=None if pool.resized_min_idle is None else pool.configured_min_idle,
         max_idle=pool.max_idle,
         current_idle=pools.count(pool, State.WARM_IDLE),
         current_warming=pools.count(pool, State.WARMING),

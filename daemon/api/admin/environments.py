@@ -66,5 +66,7 @@ async def _end(
     event = call.audit_event
     stop = StopOptions(options=options, given=event, is_imposed=True, is_narrowed=is_narrowed)
     ended = await plane.manager.destroy(environment_id, stop)
-    await plane.services.database.write(audit.record, event, artifacts_lost=ended.artifacts_lost)
+    await plane.services.database.write(
+        audit.record_once, event, artifacts_lost=ended.artifacts_lost
+    )
     return models.Destroyed(**dict(ended))

@@ -32,7 +32,7 @@ export async function send(title, segments, fields, describe = () => null) {
  * Resolves to null if the operator cancels, and otherwise to whether the option was ticked.
  * `consequences(isTicked)` gives the paragraphs, which follow the option as it changes.
  */
-export function confirm({ title, verb, consequences, option, isDangerous = false }) {
+export async function confirm({ title, verb, consequences, option, isDangerous = false }) {
   const box = h("input", { type: "checkbox" });
   const text = h("div");
   const explain = () => {
@@ -41,25 +41,28 @@ export function confirm({ title, verb, consequences, option, isDangerous = false
   };
   box.addEventListener("change", explain);
   explain();
-  const dialog = h(
-    "dialog",
-    { "aria-label": title },
-    h("h2", {}, title),
-    text,
-    option && h("label", {}, box, option),
-    h(
-      "footer",
-      {},
-      button("Cancel", () => dialog.close(), { autofocus: true }),
-      button(verb, () => dialog.close("confirmed"), { class: isDangerous ? "danger" : "primary" }),
-    ),
-  );
+  const content = [text, option && h("label", {}, box, option)];
+  return (await ask(title, verb, content, isDangerous)) ? { isTicked: box.checked } : null;
+}
+
+/** Resolves to null if the operator cancels. Otherwise `value` is a number, or null for none. */
+export async function askNumber({ title, verb, label, value, advice }) {
+  const field = h("input", { type: "number", min: 0, value, autofocus: true });
+  const content = [h("label", {}, label, field), h("p", { class: "hint" }, advice)];
+  return (await ask(title, verb, content, false)) ? { value: field.value === "" ? null : Number(field.value) } : null;
+}
+
+/** Unless the content takes the focus, Cancel has it, so that a stray Enter does no harm. */
+function ask(title, verb, content, isDangerous) {
+  const cancel = button("Cancel", () => dialog.close(), { type: "button", autofocus: true });
+  const go = h("button", { value: "confirmed", class: isDangerous ? "danger" : "primary" }, verb);
+  const dialog = h("dialog", { "aria-label": title }, h("h2", {}, title), h("form", { method: "dialog" }, content, h("footer", {}, cancel, go)));
   document.body.append(dialog);
   dialog.showModal();
   return new Promise((resolve) =>
     dialog.addEventListener("close", () => {
       dialog.remove();
-      resolve(dialog.returnValue === "confirmed" ? { isTicked: box.checked } : null);
+      resolve(dialog.returnValue === "confirmed");
     }),
   );
 }

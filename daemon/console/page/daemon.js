@@ -3,6 +3,7 @@
 import { read } from "./api.js";
 import { badge, code, fault, h, hint, table, unbroken } from "./dom.js";
 import { moment, number } from "./format.js";
+import { environmentLink } from "./links.js";
 
 export async function supervision() {
   const { children } = await read("supervision");
@@ -29,11 +30,12 @@ export async function supervision() {
 }
 
 export async function audit(panel) {
-  const page = await read("audit-log", { ...panel.filters, limit: 8, before_id: panel.cursor });
+  const { filters } = panel;
+  const page = await read("audit-log", { ...filters, settlements: filters.operation ? true : filters.settlements, limit: 8, before_id: panel.cursor });
   const columns = {
     "Time, UTC": (each) => unbroken(moment(each.created_at)),
     Operation: (each) => [unbroken(each.operation), hint(`by ${each.actor}`), each.status !== "success" && badge("bad", each.status)],
-    Target: (each) => each.target_id && code(each.target_id),
+    Target: (each) => each.target_id && (each.target_type === "environment" ? environmentLink : code)(each.target_id),
     Details: (each) => hint(Object.entries(each.payload).map(detail).join(", ")),
   };
   return [table(page.entries, "id", columns, "No entries."), panel.pager(page.entries, page.next_before_id)];

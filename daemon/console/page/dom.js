@@ -45,6 +45,7 @@ export const hint = (...text) => h("span", { class: "hint" }, text);
 export const fault = (text) => text && h("span", { class: "fault" }, text);
 export const unbroken = (...text) => h("span", { class: "unbroken" }, text);
 export const code = (text) => h("code", {}, text);
+export const entry = (name, ...value) => [h("dt", {}, name), h("dd", {}, value)];
 export const button = (text, onclick, attributes = {}) => h("button", { onclick, ...attributes }, text);
 
 /** `columns` maps each heading to the function that makes its cell from a row. */

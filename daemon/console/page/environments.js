@@ -1,34 +1,34 @@
 // The lists of environments.
 
 import { read } from "./api.js";
-import { badge, button, code, fault, h, hint, table, unbroken } from "./dom.js";
-import { forceDestroy, retry } from "./stop.js";
+import { button, fault, h, hint, table, unbroken } from "./dom.js";
+import { apiFilters } from "./filters.js";
+import { count, duration, moment } from "./format.js";
+import { gauges, measureAll } from "./gauges.js";
+import { environmentLink } from "./links.js";
+import { billed, commandBadge, commandText, resultsBadge, settlement, stateOf } from "./outcomes.js";
 import { pause, resume } from "./snapshots.js";
-import { bytes, duration, moment, number } from "./format.js";
+import { forceDestroy, retry } from "./stop.js";
 
 const PAGE_SIZE = 15;
-// A browser opens six connections to a host, and the other panels need some.
-const MEASURED_AT_ONCE = 3;
-const MEASURE_MILLISECONDS = 2000;
-const TONES = { RUNNING: "good", STOPPING_FAILED: "bad", FAILED: "bad", ORPHAN: "warn" };
-const ENDED = ["STOPPED", "FAILED"];
 const UNPLANNED = { upload: "next when the store recovers", limit: "awaits an operator", set_aside: "awaits an operator" };
 
 const IDENTITY = {
   Environment: (each) => [
-    code(each.environment_id),
-    hint(`${each.resource_class} on ${each.backend_id}`, each.workdir_id && ", with a workdir"),
+    environmentLink(each.environment_id),
+    hint(unbroken(moment(each.created_at)), `, ${each.resource_class} on ${each.backend_id}`, each.workdir_id && ", with a workdir"),
   ],
   "User and thread": (each) => [each.user_id ?? "warm sandbox", hint(each.thread_id)],
 };
 
-const destroyButton = (each) =>
-  each.user_id != null && !ENDED.includes(each.state) && button("Force-destroy…", () => forceDestroy(each), { class: "risky" });
+export const actionsFor = (each) => [
+  each.state === "RUNNING" && button("Pause…", () => pause(each)),
+  each.state === "PAUSED" && button("Resume…", () => resume(each)),
+  each.state === "STOPPING_FAILED" && button("Retry…", () => retry(each)),
+  each.user_id != null && !each.finished_at && button("Force-destroy…", () => forceDestroy(each), { class: "risky" }),
+];
 
-const pauseButton = (each) =>
-  (each.state === "RUNNING" && button("Pause…", () => pause(each))) || (each.state === "PAUSED" && button("Resume…", () => resume(each)));
-
-const pauseFacts = (each) =>
+export const pauseFacts = (each) =>
   each.state === "PAUSED" && [
     hint(each.is_on_disk ? "on disk" : each.processes_kept ? "frozen" : "moving to disk"),
     hint(`expires ${moment(each.pause_expires_at)}`),
@@ -43,44 +43,35 @@ export async function stuck(panel) {
       each.artifact_retry_count,
       hint(each.next_retry_at ? `next at ${moment(each.next_retry_at)}` : UNPLANNED[each.stop_failure]),
     ],
-    "": (each) => [button("Retry…", () => retry(each)), destroyButton(each)],
+    "": actionsFor,
   };
   const whenEmpty = "None. No results wait to be stored.";
   return [table(page.environments, "environment_id", columns, whenEmpty), panel.pager(page.environments, page.next_before_id)];
 }
 
 export async function environments(panel) {
-  const { filters } = panel;
-  const page = await read("environments", { ...filters, live: !filters.state, limit: PAGE_SIZE, before_id: panel.cursor });
-  const uses = await measure(page.environments.filter((each) => each.state === "RUNNING"));
-  const gauge = (used, limit, text) => (each) => {
-    const use = uses.get(each.environment_id);
-    if (!use) return each.state === "RUNNING" && hint("not measured");
-    const max = use[limit];
-    return [h("meter", { value: use[used], max, high: max * 0.85 }), hint(unbroken(`${text(use[used])} of ${text(max)}`))];
-  };
+  const filters = apiFilters(panel.filters);
+  const page = await read("environments", { ...filters, summaries: true, limit: PAGE_SIZE, before_id: panel.cursor });
+  const uses = await measureAll(page.environments.filter((each) => each.state === "RUNNING").map((each) => each.environment_id));
+  const use = ({ environment_id: id, state }) =>
+    uses.get(id)
+      ? h("div", { class: "gauges" }, Object.entries(gauges).map(([name, gauge]) => [hint(name), gauge(uses.get(id))]))
+      : state === "RUNNING" && hint("not measured");
   const columns = {
     ...IDENTITY,
-    State: (each) => [badge(TONES[each.state] ?? "plain", each.state), pauseFacts(each), each.stop_reason && hint(each.stop_reason), fault(each.error)],
-    Time: (each) => unbroken(duration(each.runtime_seconds), hint(`commands: ${number(each.command_count)}`)),
-    CPU: gauge("cpu_cores", "cpu_limit", number),
-    Memory: gauge("memory_bytes", "memory_limit_bytes", bytes),
-    Disk: gauge("disk_bytes", "disk_limit_bytes", bytes),
-    "": (each) => [pauseButton(each), destroyButton(each)],
+    State: (each) => [stateOf(each), pauseFacts(each), each.summary.results !== "stored" && resultsBadge(each.summary.results)],
+    "Last command": ({ summary: { last_command: last }, command_count: total }) => [
+      last && [commandBadge(last), commandText(last)],
+      total > 0 && hint(count(total, "command")),
+    ],
+    Time: ({ runtime_seconds: seconds, summary }) => [
+      unbroken(duration(seconds)),
+      summary.billed_minutes != null && [hint(billed(summary.billed_minutes)), settlement(summary.settled)],
+    ],
+    ...(uses.size > 0 && { Use: use }),
+    "": actionsFor,
   };
-  const whenEmpty = Object.values(filters).some(Boolean) ? "None matches. A filter takes the whole name." : "No environment is live.";
+  const given = Object.keys(filters).filter((name) => filters[name]);
+  const whenEmpty = given.join() === "live" ? "No environment is live." : `None matches.${filters.search ? " A search takes a whole name or id." : ""}`;
   return [table(page.environments, "environment_id", columns, whenEmpty), panel.pager(page.environments, page.next_before_id)];
-}
-
-/** User code can stall its agent, so one that is slow or gone is left out and holds up nothing. */
-async function measure(running) {
-  const [waiting, uses] = [running.map((each) => each.environment_id), new Map()];
-  const work = async () => {
-    for (let id; (id = waiting.shift()); ) {
-      const route = `environments/${encodeURIComponent(id)}/resource-usage`;
-      uses.set(id, await read(route, {}, { milliseconds: MEASURE_MILLISECONDS }).catch(() => null));
-    }
-  };
-  await Promise.all(Array.from({ length: MEASURED_AT_ONCE }, work));
-  return uses;
 }

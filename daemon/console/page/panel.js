@@ -71,6 +71,12 @@ export class Panel {
     this.#plan(this.#period);
   }
 
+  /** Forgets what it shows, which is about something else by now. */
+  clear() {
+    this.#body.replaceChildren();
+    this.#fault.textContent = "";
+  }
+
   /** An answer that is still on its way is then ignored. */
   stop() {
     clearTimeout(this.#timer);

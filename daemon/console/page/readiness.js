@@ -1,8 +1,9 @@
 // Whether environments can be made and why not, and the switch for maintenance.
 
 import { read } from "./api.js";
-import { badge, button, h, hint } from "./dom.js";
+import { badge, button, entry, h, hint } from "./dom.js";
 import { bytes, duration, number } from "./format.js";
+import { listLink } from "./links.js";
 import { confirm, send } from "./actions.js";
 
 const REASONS = {
@@ -13,13 +14,15 @@ const REASONS = {
   maintenance: "Maintenance is on. Creates and resumes are refused, and running environments go on.",
   no_backend_available: "Every backend is drained or failing. Creates are refused.",
 };
+const FULL = ". A new environment waits for room, and is refused if none comes in time.";
 
 export async function readiness() {
   const [{ ready, degraded, reason_code, checks }, stats] = await Promise.all([
     read("readiness", { cached: true }),
     read("stats"),
   ]);
-  const [tone, verdict] = !ready ? ["bad", "Not ready"] : degraded ? ["warn", "Degraded"] : ["good", "Ready"];
+  const isFull = ready && checks.is_full;
+  const [tone, verdict] = !ready ? ["bad", "Not ready"] : isFull ? ["warn", "Full"] : degraded ? ["warn", "Degraded"] : ["good", "Ready"];
   const { object_storage: store, warm_pools: pools } = checks;
   const backends = Object.entries(checks.backends).map(([id, state]) =>
     check(`Backend ${id}`, state !== "healthy" && state, `enforces ${checks.enforced_limits[id].join(", ") || "no limit"}`),
@@ -29,7 +32,7 @@ export async function readiness() {
       "p",
       { class: "verdict" },
       badge(tone, verdict),
-      h("span", {}, REASONS[reason_code] ?? reason_code),
+      h("span", {}, isFull ? [listLink({ only: "active" }, "Every place is taken"), FULL] : (REASONS[reason_code] ?? reason_code)),
       checks.maintenance ? button("End maintenance", endMaintenance) : button("Start maintenance…", startMaintenance),
     ),
     h(
@@ -38,14 +41,13 @@ export async function readiness() {
       check("Database", checks.sqlite !== "ok" && checks.sqlite, ""),
       check("Object store", store.error, `answered in ${store.probe_duration_ms} ms`),
       backends,
-      check("Warm pools", pools.problems.join("; "), `${pools.idle} idle`, "warn"),
+      check("Warm pools", pools.problems.join("; "), listLink({ state: "WARM_IDLE" }, `${pools.idle} idle`), "warn"),
+      stats.waiting > 0 && entry("Waiting", `${number(stats.waiting)} for room`),
       entry("Reserved", `${number(stats.reserved_cpu)} CPUs and ${bytes(stats.reserved_memory_bytes)}`),
       entry("Daemon", `up for ${duration(stats.uptime_seconds)}, using ${bytes(stats.daemon_memory_bytes)}`),
     ),
   ];
 }
-
-const entry = (name, ...value) => [h("dt", {}, name), h("dd", {}, value)];
 
 function check(name, problem, detail, tone = "bad") {
   return problem ? entry(name, h("span", { class: `problem ${tone}` }, problem)) : entry(name, badge("good", "ok"), " ", hint(detail));

@@ -4,6 +4,7 @@ import { read } from "./api.js";
 import { confirm, send } from "./actions.js";
 import { button, code, h, hint, table, unbroken } from "./dom.js";
 import { bytes, moment } from "./format.js";
+import { environmentLink } from "./links.js";
 import { loss, whose } from "./stop.js";
 
 const PAGE_SIZE = 10;
@@ -14,7 +15,7 @@ export async function snapshots(panel) {
   const columns = {
     Snapshot: (each) => [code(each.snapshot_id), each.name && hint(each.name)],
     "User and thread": (each) => [each.user_id, hint(each.thread_id)],
-    "Taken from": (each) => [code(each.environment_id), hint(`${each.resource_class}, image ${each.image}`)],
+    "Taken from": (each) => [environmentLink(each.environment_id), hint(`${each.resource_class}, image ${each.image}`)],
     Size: (each) => unbroken(bytes(each.size_bytes)),
     Taken: (each) => [unbroken(moment(each.created_at)), hint(unbroken(`expires ${moment(each.expires_at)}`))],
     "": (each) => button("Delete…", () => remove(each), { class: "risky" }),

@@ -111,7 +111,11 @@ class WarmPoolDetail(ResponseModel):
     resource_class: str
     image: str
     image_ref: str
+    uses_image: bool = True
+    """False under bubblewrap, which runs the host's programs."""
     min_idle: int
+    configured_min_idle: int | None = None
+    """Set if an operator has resized the pool."""
     max_idle: int
     current_idle: int
     current_warming: int
@@ -136,6 +140,13 @@ class OneWarmPool(AdminRequest):
     """Names a warm pool."""
 
     pool_key: str = Field(min_length=1, max_length=1024)
+
+
+class ResizePoolRequest(OneWarmPool):
+    """A pool's new size."""
+
+    min_idle: int | None = Field(default=None, ge=0, le=10_000)
+    """Unset, the pool goes back to its configured size."""
 
 
 class ChangedWarmPool(AdminResponse, WarmPoolDetail):

@@ -14,21 +14,32 @@ from gateway_client.contract.environments import (
     State,
 )
 from gateway_client.contract.fields import Identifier, Moment
+from gateway_client.contract.history import EnvironmentHistory, RunSummary
 
 
 class EnvironmentQuery(AdminRequest):
     """Filters for the list of all users' environments."""
 
+    search: str | None = Field(default=None, min_length=1, max_length=10_000)
+    """A whole user, thread or environment id, or a label's name, value or `name=value`."""
     user_id: Identifier | None = None
     thread_id: Identifier | None = None
     state: State | None = None
     live: bool = False
     """List only users' unfinished environments."""
+    only: Literal["users", "active", "warm", "billed", "failed"] | None = None
+    """`users` leaves out warm sandboxes. `active` and `warm` are what a backend's `active_envs` and
+    `warm_envs` count. `billed` and `failed` are a usage summary's `runs` and `failures`."""
+    backend_id: Identifier | None = None
+    pool_key: str | None = Field(default=None, max_length=1024)
     resource_class: Identifier | None = None
     idempotency_key: Identifier | None = None
     """The key that the environment was created with. Give `user_id` with it."""
     created_after: Moment | None = None
     created_before: Moment | None = None
+    finished_after: Moment | None = None
+    summaries: bool = False
+    """Give each environment's `summary`."""
     limit: PageSize = 100
     before_id: Identifier | None = None
     """List only environments older than this one."""
@@ -53,6 +64,7 @@ class EnvironmentDetail(EnvironmentStatus):
     """Why it failed to start, or was lost."""
     is_on_disk: bool = False
     """It is paused, its files are in the object store, and it needs no sandbox."""
+    summary: RunSummary | None = None
 
 
 class EnvironmentPage(AdminResponse):
@@ -61,6 +73,14 @@ class EnvironmentPage(AdminResponse):
     environments: list[EnvironmentDetail]
     next_before_id: str | None
     """The `before_id` of the next page, if there is one."""
+
+
+class EnvironmentReport(AdminResponse, EnvironmentHistory):
+    """What happened in any user's environment."""
+
+    environment: EnvironmentDetail
+    uses_image: bool
+    """False under bubblewrap, which runs the host's programs."""
 
 
 class OneEnvironment(AdminRequest):

@@ -53,6 +53,8 @@ class ReadinessChecks(ResponseModel):
     """For each backend, the limits that were enforced in a probe sandbox."""
     warm_pools: WarmPoolCheck
     maintenance: bool
+    is_full: bool = False
+    """No working backend has room. The service is still ready, since creates wait for room."""
 
 
 class ReadinessQuery(AdminRequest):

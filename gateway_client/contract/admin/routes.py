@@ -139,6 +139,12 @@ ENVIRONMENTS = Route(
     environments.EnvironmentPage,
     "Page through environments and warm sandboxes, newest first.",
 )
+HISTORY = Route(
+    "GET /admin/environments/{environment_id}/history",
+    environments.OneEnvironment,
+    environments.EnvironmentReport,
+    "Say what happened in an environment: its states, commands, files and bill.",
+)
 RESOURCE_USAGE = Route(
     "GET /admin/environments/{environment_id}/resource-usage",
     environments.OneEnvironment,
@@ -278,6 +284,13 @@ RESUME_POOL = Route(
     capacity.ChangedWarmPool,
     "Enable a drained pool.",
     alias="resume_pool",
+)
+RESIZE_POOL = Route(
+    "POST /admin/warm-pools/{pool_key}/resize",
+    capacity.ResizePoolRequest,
+    capacity.ChangedWarmPool,
+    "Set how many warm sandboxes a pool keeps. The size outlasts a restart.",
+    alias="resize_pool",
 )
 TOKENS = Route(
     "GET /admin/tokens",

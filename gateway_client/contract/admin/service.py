@@ -76,6 +76,9 @@ class AuditQuery(AdminRequest):
 
     operation: Identifier | None = None
     target_id: str | None = None
+    settlements: bool = True
+    """False leaves out a Gateway's routine: successful `mark_settled` and
+    `mark_artifacts_registered`."""
     limit: PageSize = 100
     before_id: Count | None = None
 

@@ -25,6 +25,8 @@ class UsageRecord(OutputManifest, Usage):
     """The billable usage and the results of one ended environment."""
 
     id: int
+    billed_minutes: int = 0
+    """Its time, rounded up to whole minutes and to at least one."""
     user_id: str
     thread_id: str
     backend_type: str
@@ -134,6 +136,7 @@ class UsageSummaryQuery(AdminRequest):
     """Count environments that ended at this time or later. Without a zone it is UTC."""
     until: Moment | None = Field(default=None, alias="to")
     """Count environments that ended before this time."""
+    user_id: Identifier | None = None
     group_by: Literal["user", "thread", "plan", "resource_class", "day", "hour"] = "user"
     limit: PageSize = 100
     after_key: str | None = None

@@ -10,7 +10,7 @@ from runtime.agent import clock
 from runtime.agent.commands.output_log import STREAMS, OutputLog
 from runtime.agent.commands.runner import Command, Commands
 from runtime.agent.loop import Loop, Signal
-from runtime.agent.pipes import Input, Output
+from runtime.agent.pipes import HeadAndTail, Input, Output
 from runtime.protocol import commands as ops
 
 MAX_RUNNING = 16
@@ -18,6 +18,7 @@ MAX_FINISHED = 100
 MAX_SHOWN_CHARACTERS = 1000
 _MAX_FINISHED_BYTES = 16 * 2**20
 _MAX_UNREAD_INPUT_BYTES = 2**20
+_STDERR_BYTES = 2**14
 
 
 class BackgroundCommand:
@@ -28,6 +29,7 @@ class BackgroundCommand:
         self.command = command
         self.command_id = f"cmd_{os.urandom(8).hex()}"
         self.log = OutputLog(request.max_output)
+        self.stderr = HeadAndTail(_STDERR_BYTES)
         self.changed = Signal(loop)
         self.is_running = True
         self.is_read = False
@@ -87,6 +89,8 @@ class BackgroundCommand:
 
     def _add(self, stream: ops.StreamName, chunk: bytes) -> None:
         self.log.add(stream, chunk)
+        if stream == "stderr":
+            self.stderr.add(chunk)
         self._apply_backpressure()
         self.changed.send()
 
@@ -144,6 +148,12 @@ class Background:
     async def read(self, request: ops.ReadOutput) -> ops.OutputPage:
         """Return the next page of a command's output."""
         return await self._find(request.command_id).read(request.offset, request.wait)
+
+    async def describe_ending(self, request: ops.DescribeEnding) -> ops.BackgroundEnding:
+        """Return a command's status. Unlike `read`, this does not count as a reader."""
+        found = self._find(request.command_id)
+        stderr = b"" if found.is_running else found.stderr.content()
+        return ops.BackgroundEnding(status=found.status(), data=stderr)
 
     async def send_input(self, request: ops.SendInput) -> ops.BackgroundStatus:
         """Queue data for a command's stdin, or raise StdinUnavailable."""

@@ -169,9 +169,11 @@ class KubernetesBackend:
             raise SandboxGone(await self.pods.with_events(name, cause or "its agent has ended"))
         raise OutOfReach(f"the Pod {name} could not be reached within {_ATTACH_SECONDS} s")
 
-    async def serve_egress(self, sandbox_id: str, egress: Callable[[], Egress]) -> None:
+    async def serve_egress(
+        self, sandbox_id: str, egress: Callable[[], Egress], on_refusal: Callable[[str], None]
+    ) -> None:
         """The stream for it is opened when a connection waits, so an idle Pod has none."""
-        proxy, notices = Proxy(self._egress, egress), self._notices[sandbox_id]
+        proxy, notices = Proxy(self._egress, egress, on_refusal), self._notices[sandbox_id]
         affordable = self._settings.helper_memory // _CONNECTION_BYTES
         at_once = min(self._egress.egress_max_connections, affordable)
         while True:

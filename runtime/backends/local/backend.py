@@ -198,8 +198,10 @@ class LocalBackend:
                 used = workdir.used_bytes or 0
                 watch_plain("the workdir", [workdir.folder], workdir.quota_bytes, used)
 
-    async def serve_egress(self, sandbox_id: str, egress: Callable[[], Egress]) -> None:
-        await Proxy(self._settings, egress).serve(self._proxy_listeners[sandbox_id][1])
+    async def serve_egress(
+        self, sandbox_id: str, egress: Callable[[], Egress], on_refusal: Callable[[str], None]
+    ) -> None:
+        await Proxy(self._settings, egress, on_refusal).serve(self._proxy_listeners[sandbox_id][1])
 
     @contextlib.asynccontextmanager
     async def writing_read_only(self, sandbox_id: str) -> AsyncIterator[ReadOnlyWriter]:

@@ -110,7 +110,9 @@ class Lifecycle(Phase):
             launch.oci_runtime,
             launch.base_id,
         )
-        sandbox = Sandbox(slot.backend, spec, launch.variables, nursery)
+        sandbox = Sandbox(
+            slot.backend, spec, launch.variables, nursery, self._environment.events.note_refusal
+        )
         sandbox.commands_started = self._environment.row.command_count
         self._environment.sandbox = sandbox
         return sandbox

@@ -28,7 +28,7 @@ from supervisor.environments.services import Services
 from supervisor.environments.task.deadline import Deadline
 from supervisor.environments.task.pausing import Pausing
 from supervisor.environments.task.phase import Phase
-from supervisor.environments.tools import activity
+from supervisor.environments.tools import activity, endings
 from supervisor.environments.tools.calls import CallInterrupted, Calls
 from supervisor.environments.tools.dispatch import SandboxTools
 from supervisor.environments.transfer.file_sync import FileSync
@@ -63,6 +63,7 @@ class Running(Phase):
 
     async def adopt(self) -> None:
         """Attach to a sandbox that was running before this task began."""
+        await endings.adopt(self._services.database, self._environment.events)
         if await self._pausing.finish_if_frozen():
             return
         # The grants may have changed while no daemon was running.
@@ -83,7 +84,11 @@ class Running(Phase):
         environment, mailbox, sandbox = self._environment, self._mailbox, self._sandbox
         deadline, stop = Deadline(self._services, environment, sandbox), StopOptions()
         tools = SandboxTools(
-            sandbox, self._services.limits, file_sync, Deadline.handlers.bind(deadline)
+            sandbox,
+            self._services.limits,
+            environment.events,
+            file_sync,
+            Deadline.handlers.bind(deadline),
         )
         environment.tools = tools
         async with trio.open_nursery() as nursery:
@@ -136,17 +141,29 @@ class Running(Phase):
                 **({"error": evicted.cause} if evicted else {}),
             )
         with trio.CancelScope(shield=True):
-            await self._sandbox.halt("timeout" if reason == "deadline" else "stopped")
+            halted = await self._sandbox.halt("timeout" if reason == "deadline" else "stopped")
+        events, limits = self._environment.events, self._sandbox.spec.resources
+        if halted and halted.totals:
+            events.note_resources(
+                **vars(halted.totals),
+                memory_limit_bytes=limits.memory_bytes,
+                disk_limit_bytes=limits.disk_bytes,
+            )
+        await endings.ask(self._sandbox, events)
         return stop
 
     async def _run_helpers(self, tools: SandboxTools, deadline: Deadline) -> None:
         """Whatever may take long in this phase runs here, so that it delays no stop."""
+        events = self._environment.events
         async with background_nursery() as nursery:
             nursery.start_soon(self._watch_agent)
             nursery.start_soon(self._watch_eviction)
             nursery.start_soon(deadline.receive_extensions)
             nursery.start_soon(self._receive_skill_changes)
-            nursery.start_soon(activity.watch, self._sandbox, self._environment.touch)
+            nursery.start_soon(
+                activity.watch, self._sandbox, self._environment.touch, events.note_activity
+            )
+            nursery.start_soon(endings.follow, self._sandbox, events)
             nursery.start_soon(tools.file_sync.sync_at_intervals)
             await self._environment.until(lambda: self._row.state != State.RUNNING)
 

@@ -13,7 +13,9 @@ from runtime.protocol.commands import ACTIVITY, ListCommands, WatchActivity
 _PAUSE_SECONDS = 1
 
 
-async def watch(sandbox: Sandbox, on_quiet: Callable[[], None]) -> None:
+async def watch(
+    sandbox: Sandbox, on_quiet: Callable[[], None], on_change: Callable[[], None]
+) -> None:
     """Update the sandbox's `commands_started` and `background_count`, until cancelled.
 
     `on_quiet` is called whenever the last background command ends.
@@ -23,6 +25,7 @@ async def watch(sandbox: Sandbox, on_quiet: Callable[[], None]) -> None:
         if sandbox.background_count and not background_count:
             on_quiet()
         sandbox.background_count = background_count
+        on_change()
 
     agent = sandbox.agent
     while True:

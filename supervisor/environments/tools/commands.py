@@ -2,6 +2,7 @@
 
 import codecs
 import time
+from collections.abc import Callable
 from functools import cache
 from typing import Any, TypeVar
 
@@ -10,11 +11,24 @@ from prometheus_client import Counter, Histogram
 from gateway_client.contract import commands as contract
 from gateway_client.contract import tools
 from gateway_client.contract.errors import ExecServiceError, InvalidRequest
+from gateway_client.contract.history import CommandKind
 from runtime.backends.connection import DiedDuringCall
 from runtime.backends.sandbox import Sandbox
-from runtime.protocol.commands import CommandResult, Outcome, Output, RunCode, RunCommand
+from runtime.protocol.commands import (
+    CommandResult,
+    Outcome,
+    Output,
+    OutputPage,
+    RunCode,
+    RunCommand,
+    RunInSession,
+    SessionResult,
+    Start,
+)
+from runtime.protocol.terminals import OpenTerminal, TerminalState
 from supervisor.environments.reporting import SECONDS_BUCKETS
 from supervisor.environments.sizes import require_at_most, require_small_variables
+from supervisor.environments.tools.event_log import EventLog
 from supervisor.model.calls import Call, Handlers
 from supervisor.model.settings import LimitSettings
 
@@ -41,9 +55,10 @@ _LABELLED_EXIT_CODES = (0, 1, 2, 124, 126, 127, 137)
 class CommandTools:
     handlers = Handlers["CommandTools"]()
 
-    def __init__(self, sandbox: Sandbox, limits: LimitSettings) -> None:
+    def __init__(self, sandbox: Sandbox, limits: LimitSettings, events: EventLog) -> None:
         self.sandbox = sandbox
         self.limits = limits
+        self._events = events
         # The agent's restart that a caller has already seen as DiedDuringCall.
         self._reported_restart: int | None = None
 
@@ -83,11 +98,47 @@ class CommandTools:
         require_at_most("stdin", len(stdin), limits.max_transfer_bytes)
         return stdin
 
-    async def run(self, call: Call, code: RunCode[OutputT], answer_within: float) -> OutputT:
-        """Have the agent start the code, at most once for the call's key."""
+    async def run(
+        self,
+        call: Call,
+        code: RunCode[OutputT],
+        answer_within: float,
+        failure_of: Callable[[OutputT], str | None] = lambda _: None,
+    ) -> OutputT:
+        """Have the agent start the code, at most once for the call's key, and note it.
+
+        `failure_of` gives the text of a failure that a result's exit code does not show.
+        """
+        code.once, code.run_id = call.key_and_fingerprint(), call.child_run
+        name, events, started = code.once[0], self._events, time.perf_counter()
+        hidden = [*self.sandbox.variables.values(), *code.variables.values()]
+        events.begin(name, *_described(code), hidden)
+        try:
+            result = await self._start(code, answer_within)
+        except BaseException as error:
+            events.fail(name, error.message if isinstance(error, ExecServiceError) else None)
+            raise
+        if isinstance(result, CommandResult):
+            end = (
+                result.stdout_size + result.stderr_size
+                if isinstance(result, SessionResult)
+                else None
+            )
+            stderr = result.data[result.stdout_size : end].decode(errors="replace")
+            if failure := failure_of(result):
+                result.exit_code, stderr = result.exit_code or 1, stderr + failure
+            events.end(
+                name, result, None if result.replayed else time.perf_counter() - started, stderr
+            )
+        elif isinstance(result, OutputPage):
+            events.note_id(name, result.status.command_id)
+        elif isinstance(result, TerminalState):
+            events.note_id(name, result.terminal_id)
+        return result
+
+    async def _start(self, code: RunCode[OutputT], answer_within: float) -> OutputT:
         agent = self.sandbox.agent
         channel, started = await agent.connect(), time.perf_counter()
-        code.once, code.run_id = call.key_and_fingerprint(), call.child_run
         code.restart_is_known = self._reported_restart == agent.restart_count
         try:
             result = await agent.call(code, answer_within=answer_within)
@@ -137,6 +188,17 @@ def output_fields(result: CommandResult, stderr_end: int) -> dict[str, Any]:
     stdout, stderr = result.data[: result.stdout_size], result.data[result.stdout_size : stderr_end]
     output = {"stdout": text(stdout), "stderr": text(stderr), "truncated": result.truncated}
     return output | outcome_fields(result)
+
+
+def _described(code: RunCode[Any]) -> tuple[CommandKind, str]:
+    """Its kind and its source."""
+    if isinstance(code, RunInSession):
+        kind: CommandKind = "python" if code.kind == "python" else "shell"
+        return kind, code.data[: 2**14].decode(errors="ignore")
+    if isinstance(code, OpenTerminal):
+        return "terminal", code.command or ""
+    assert isinstance(code, RunCommand | Start)
+    return "background" if isinstance(code, Start) else "command", code.command
 
 
 def _observe(result: Output, seconds: float) -> None:

@@ -13,6 +13,7 @@ from runtime.protocol.control import Measure
 from runtime.protocol.watching import WatchFiles
 from supervisor.environments.tools.background import BackgroundTools
 from supervisor.environments.tools.commands import CommandTools
+from supervisor.environments.tools.event_log import EventLog
 from supervisor.environments.tools.files import SandboxFiles
 from supervisor.environments.tools.gate import Gate
 from supervisor.environments.tools.sessions import SessionTools
@@ -40,12 +41,17 @@ class SandboxTools:
     handlers = Handlers["SandboxTools"]()
 
     def __init__(
-        self, sandbox: Sandbox, limits: LimitSettings, file_sync: FileSync, own: BoundHandlers
+        self,
+        sandbox: Sandbox,
+        limits: LimitSettings,
+        events: EventLog,
+        file_sync: FileSync,
+        own: BoundHandlers,
     ) -> None:
         """`own` has the handlers of the environment's task, such as `extend_environment`."""
         self.file_sync = file_sync
         self.sandbox = sandbox
-        self.commands = CommandTools(sandbox, limits)
+        self.commands = CommandTools(sandbox, limits, events)
         self.background = BackgroundTools(self.commands)
         self._limits = limits
         self._gate = Gate()

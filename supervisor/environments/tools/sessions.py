@@ -1,5 +1,6 @@
 """The tools for shell and Python sessions, and the notices about the state that they keep."""
 
+import contextlib
 from typing import Any
 
 from pydantic import BaseModel, Field, ValidationError
@@ -32,9 +33,12 @@ _INTERRUPTED = "The code was interrupted. The interpreter and its variables are 
 _HAD_ENDED = "The session's process had been killed since the last call. This ran in a new one"
 
 
-class _Report(BaseModel):
-    value: str | None = None
+class _Raised(BaseModel):
     error: sessions.PythonError | None = None
+
+
+class _Report(_Raised):
+    value: str | None = None
     results: list[internal_tools.CellResult] = Field(default_factory=list, max_length=100)
     execution_count: int = 0
     truncated: bool = False
@@ -90,18 +94,12 @@ class SessionTools:
         )
 
     async def _run_python(self, call: Call, request: sessions.RunPythonRequest) -> dict[str, Any]:
-        """User code can forge its report, so check that."""
         source = request.code.encode()
         require_at_most("code", len(source), self._limits.max_edit_bytes)
         result, fields = await self._run(call, request, "python", source)
-        raw = result.data[result.stdout_size + result.stderr_size :][: ops.MAX_REPORT_BYTES]
-        try:
-            report = _Report.model_validate_json(raw or b"{}")
-        except ValidationError:
-            report = _Report(truncated=True)
+        report = _report_in(result)
         if fields["timed_out"] and result.kept == "everything":
             fields["notices"].append(_INTERRUPTED)
-        fields["exit_code"] = fields["exit_code"] or int(report.error is not None)
         report.truncated |= result.truncated
         return fields | dict(report)
 
@@ -136,7 +134,7 @@ class SessionTools:
         if kind == "python":
             run.max_output = min(max_output, _MAX_PYTHON_OUTPUT_BYTES)
             timeout += ops.PYTHON_START_SECONDS + ops.PYTHON_INTERRUPTS
-        result = await self._commands.run(call, run, timeout + TIMEOUT_GRACE_SECONDS)
+        result = await self._commands.run(call, run, timeout + TIMEOUT_GRACE_SECONDS, _exception_in)
         fields = output_fields(result, result.stdout_size + result.stderr_size)
         if result.had_ended:
             restored = "nothing of the old" if result.is_new else f"the old one's {_STATE}"
@@ -147,6 +145,25 @@ class SessionTools:
             fields["notices"].append(notice)
         fields |= {"session": request.session, "is_new": result.is_new, "kept": result.kept}
         return result, fields
+
+
+def _report_in(result: ops.SessionResult) -> _Report:
+    """User code can forge its report, so check that."""
+    try:
+        return _Report.model_validate_json(_raw_report(result))
+    except ValidationError:
+        return _Report(truncated=True)
+
+
+def _exception_in(result: ops.SessionResult) -> str | None:
+    with contextlib.suppress(ValidationError):
+        if error := _Raised.model_validate_json(_raw_report(result)).error:
+            return error.traceback or f"{error.name}: {error.message}"
+    return None
+
+
+def _raw_report(result: ops.SessionResult) -> bytes:
+    return result.data[result.stdout_size + result.stderr_size :][: ops.MAX_REPORT_BYTES] or b"{}"
 
 
 def _name(call: Call, session: str) -> str:
