@@ -64,6 +64,12 @@ async def with_history(minio: Minio) -> Verdicts:
             yield is_met
 
 
+async def console(minio: Minio) -> Verdicts:
+    with daemon(minio) as old, daemon(minio) as new:
+        async for is_met in history.console(old, new):
+            yield is_met
+
+
 async def features(minio: Minio) -> Verdicts:
     with daemon(minio, **OPEN_RANGES) as service:
         for part in (other_ways_to_run, proxy_speed, workdir_start):
@@ -115,7 +121,7 @@ async def kubernetes(minio: Minio) -> Verdicts:
 
 
 ON_ONE_HOST = (
-    *(beside_peers, files, under_load, with_history, features),
+    *(beside_peers, files, under_load, with_history, console, features),
     *(interactive, forks, e2b, gateway, repository),
 )
 BENCHMARKS = {each.__name__: each for each in (*ON_ONE_HOST, kubernetes)}

@@ -7,6 +7,7 @@ from collections.abc import AsyncIterator
 from benchmarks.creation import come_to_rest
 from benchmarks.timing import Contender, interleave, meets_ratio, print_times
 from gateway_client import ComputeClient, Environment
+from gateway_client.contract.auth import ADMIN_TOKEN_HEADER
 from tests.harness.daemon import Daemon
 
 _ROWS = 1_000_000
@@ -29,21 +30,24 @@ _VARIED = {
 }
 
 
-def _add_history(service: Daemon) -> None:
-    env = service.create("bench")
+def _add_history(service: Daemon, rows: int = _ROWS) -> str:
+    """Return the id of the environment of which the others are copies."""
+    env = service.create("bench", labels={"batch": "nightly"})
     service.client.execute_command(env, "echo result > f")
     service.client.destroy_environment(env)
     service.stop()
     with contextlib.closing(sqlite3.connect(service.folder / "data/exec_service.db")) as database:
         database.executescript("PRAGMA journal_mode = OFF; PRAGMA cache_size = -1000000")
-        for table in ("exec_environments", "exec_pending_usage"):
+        for table in ("exec_environments", "exec_pending_usage", "exec_events"):
             names = [column[1] for column in database.execute(f"PRAGMA table_info({table})")]
-            values = ", ".join(_VARIED.get(name, name) for name in names)
-            copy = _COPY.format(rows=_ROWS, table=table, names=", ".join(names), values=values)
+            varied = _VARIED | ({"id": "NULL"} if table == "exec_events" else {})
+            values = ", ".join(varied.get(name, name) for name in names)
+            copy = _COPY.format(rows=rows, table=table, names=", ".join(names), values=values)
             database.execute(copy, [env.environment_id])
-            assert database.execute(f"SELECT count(*) FROM {table}").fetchone()[0] > _ROWS
+            assert database.execute(f"SELECT count(*) FROM {table}").fetchone()[0] > rows
         database.commit()
     service.start()
+    return env.environment_id
 
 
 async def history(old: Daemon, new: Daemon) -> AsyncIterator[bool]:
@@ -88,3 +92,29 @@ async def history(old: Daemon, new: Daemon) -> AsyncIterator[bool]:
             await rest()
             print_times(f"With a history: {work.__name__.replace('_', ' ')}", times)
             yield meets_ratio(times, *services, 1.5)
+
+
+async def console(old: Daemon, new: Daemon) -> AsyncIterator[bool]:
+    """The requests behind the console's search and behind an environment's page."""
+    services = {"100,000 rows": old, "100 rows": new}
+    ids = {old: _add_history(old, 100_000), new: _add_history(new, 100)}
+
+    def get(service: Daemon, path: str, count: int | None) -> Contender:
+        async def run() -> None:
+            headers = {ADMIN_TOKEN_HEADER: service.admin_token}
+            answer = service.http.get(path.format(id=ids[service]), headers=headers).json()
+            assert len(answer["environments"]) == count if count is not None else answer["commands"]
+
+        return run
+
+    listing = "/admin/environments?summaries=true&limit=15"
+    for title, path, count in (
+        ("a search for a label that all have", f"{listing}&only=users&search=batch=nightly", 15),
+        ("a search for a thread", f"{listing}&only=users&search=thread5", 10),
+        ("a search that finds nothing", f"{listing}&only=users&search=nobody", 0),
+        ("the failures", f"{listing}&only=failed", 0),
+        ("an environment's page", "/admin/environments/{id}/history", None),
+    ):
+        times = await interleave({name: get(s, path, count) for name, s in services.items()}, 200)
+        print_times(f"With a history: {title}", times)
+        yield meets_ratio(times, *services, 2)

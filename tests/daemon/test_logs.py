@@ -1,7 +1,7 @@
 import pytest
 
 from daemon.logs import command_fields
-from supervisor.model.redaction import redact
+from supervisor.model.redaction import redact, redact_end
 
 
 @pytest.mark.parametrize(
@@ -25,3 +25,10 @@ def test_secrets_are_hidden(text):
 def test_an_ordinary_command_is_shown_without_its_heredoc():
     fields = command_fields("python3 - --n=3 <<EOF\nprivate\nEOF")
     assert fields["command_preview"] == "python3 - --n=3 <<EOF"
+
+
+@pytest.mark.parametrize("shown", range(1, 30))
+def test_the_end_of_a_text_shows_no_part_of_a_secret_that_the_cut_divides(shown):
+    end = redact_end("x" * 999 + " password=QQQQQQQQQQQQ failed", shown)
+    assert "Q" not in end
+    assert end.endswith(" failed"[-shown:])

@@ -29,18 +29,25 @@ def pauses(monkeypatch):
     return (noted := [])
 
 
-def read_request(connection):
-    """Closing with a part of it unread would reset the connection."""
+def next_call(listener):
+    """Refuse WebSockets, and return the connection of a request that has been read whole.
+
+    Closing with a part of it unread would reset the connection.
+    """
+    connection = listener.accept()[0]
     while (part := connection.recv(2**16)) and not part.endswith(b"}"):
-        pass
+        if b"Upgrade: websocket" in part:
+            with connection:
+                connection.sendall(b"HTTP/1.0 404 No\r\n\r\n")
+            connection = listener.accept()[0]
+    return connection
 
 
 @contextlib.contextmanager
 def serving(*answers):
     def serve():
         for answer in answers:
-            with listener.accept()[0] as connection:
-                read_request(connection)
+            with next_call(listener) as connection:
                 connection.sendall(answer)
 
     with socket.create_server(("127.0.0.1", 0)) as listener:
@@ -88,9 +95,8 @@ def test_no_call_waits_for_another_to_free_a_connection(caller):
     count, answers = 150, []
 
     def answer_once_all_have_come():
-        for connection in [listener.accept()[0] for _ in range(count)]:
+        for connection in [next_call(listener) for _ in range(count)]:
             with connection:
-                read_request(connection)
                 connection.sendall(SIZED)
 
     async def call_together():

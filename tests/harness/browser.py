@@ -40,4 +40,7 @@ def sign_in(page, token):
 
 
 def await_panels(page):
-    expect(page.locator("section > div:empty")).to_have_count(0)
+    expect(page.locator("main:not([hidden])")).to_have_count(1)
+    expect(
+        page.locator(":is(#overview:not([hidden]) > section, main:not([hidden])) > div:empty")
+    ).to_have_count(0)

@@ -9,7 +9,8 @@ import subprocess
 import tempfile
 from pathlib import Path
 
-from tests.harness.installs import run
+from tests.harness.docs import examples
+from tests.harness.installs import CHECKOUT, run
 from tests.harness.waiting import free_port, wait_for
 
 
@@ -33,6 +34,28 @@ def nginx(http_block, port):
         )
         with _serving(["nginx", "-e", "stderr", "-c", folder / "conf"], folder, port):
             yield folder / "access.log"
+
+
+def documented_block(service_url, port, certificate, key):
+    """The manual's block for nginx, with this test's addresses and files."""
+    [block] = examples(CHECKOUT / "docs/proxies.md", "nginx")
+    for old, new in {
+        "127.0.0.1:9020": service_url.removeprefix("http://"),
+        "listen 443": f"listen 127.0.0.1:{port}",
+        "/etc/exec-service/tls/server.crt": certificate,
+        "/etc/exec-service/tls/server.key": key,
+    }.items():
+        block = block.replace(old, str(new))
+    return block
+
+
+@contextlib.contextmanager
+def documented_nginx(service_url):
+    """Yield the service's URL behind that block."""
+    with _folder() as folder:
+        keys, port = make_certificate(folder, "IP:127.0.0.1"), free_port()
+        with nginx(documented_block(service_url, port, *keys), port):
+            yield f"https://127.0.0.1:{port}/exec"
 
 
 @contextlib.contextmanager

@@ -2,6 +2,7 @@
 
 import pytest
 
+from tests.harness.console import browser, open_console, page  # noqa: F401
 from tests.harness.daemon import Daemon
 from tests.harness.forks import preload
 

@@ -1,6 +1,5 @@
 """The console, in headless Chromium, on a real daemon."""
 
-import contextlib
 import re
 from datetime import UTC, datetime
 
@@ -9,16 +8,19 @@ from playwright.sync_api import expect
 
 from gateway_client import State, errors, routes
 from supervisor.environments.cleanup import Cleaner
-from tests.harness.browser import await_panels, chromium, sign_in
+from tests.harness.browser import sign_in
+from tests.harness.console import (
+    CAPACITY,
+    MARKUP,
+    SETTINGS,
+    assert_fits_any_width,
+    make_stuck,
+    press,
+    row_of,
+)
 from tests.harness.daemon import Daemon
+from tests.harness.firefox import firefox
 from tests.harness.waiting import wait_for
-
-MARKUP = "<img src=x onerror=alert(1)>&amp;\"'"
-SETTINGS = {
-    "object_storage.max_artifact_object_bytes": "1Ki",
-    "object_storage.max_upload_attempts": 1,
-    "cleanup.interval_seconds": 0.2,
-}
 
 
 def fail_cleanup_twice():
@@ -34,65 +36,21 @@ def fail_cleanup_twice():
 
 @pytest.fixture(scope="module")
 def shared_daemon():
-    daemon = Daemon(settings=SETTINGS)
+    daemon = Daemon(settings=SETTINGS | {"local.max_global_envs": CAPACITY})
     daemon.prepare = fail_cleanup_twice
     with daemon:
         wait_for(lambda: daemon.client.admin(routes.STATS).restarts["cleanup"] == 2, "restarts")
         yield daemon
 
 
-@pytest.fixture(scope="module")
-def browser():
-    with chromium() as launched:
-        yield launched
-
-
 @pytest.fixture
-def page(browser, service):
-    """No test may cause a script error, a breach of the page's policy or a foreign request."""
-    faults, client = [], service.client
-    with contextlib.closing(browser.new_page(viewport={"width": 1280, "height": 900})) as page:
-        page.on("pageerror", faults.append)
-        page.on("dialog", faults.append)
-        page.on("console", lambda said: "Content Security" in said.text and faults.append(said))
-        page.on("request", lambda sent: sent.url.startswith(service.url) or faults.append(sent))
-        yield page
-    for left in client.admin(routes.ENVIRONMENTS, live=True).environments:
-        client.admin(routes.DESTROY, environment_id=left.environment_id, skip_upload=True)
-    client.mark_usage_settled(usage_ids=[each.id for each in client.list_pending_usage().records])
-    assert faults == []
+def console_url(service):
+    return f"{service.url}/console"
 
 
-@pytest.fixture
-def open_console(page, service):
-    def open_it():
-        page.goto(f"{service.url}/console")
-        sign_in(page, service.admin_token)
-        await_panels(page)
-
-    return open_it
-
-
-def press(where, name):
-    where.get_by_role("button", name=name).click()
-
-
-def row_of(page, panel, env):
-    return page.locator(f"#{panel} tr", has_text=env.environment_id)
-
-
-def make_stuck(service, **options):
-    env = service.create(**options)
-    service.client.write_file(env, f"/workspace/{MARKUP}", "x" * 2000)
-    service.client.write_file(env, "/workspace/small", "kept")
-    with pytest.raises(errors.ExecServiceError):
-        service.client.destroy_environment(env)
-    return env
-
-
-def test_nothing_is_shown_without_the_token_and_signing_out_forgets_it(page, service):
+def test_nothing_is_shown_without_the_token_and_signing_out_forgets_it(page, service, console_url):
     service.create(user_id="secret-user")
-    page.goto(f"{service.url}/console/")
+    page.goto(f"{console_url}/")
     sign_in(page, "not the token, 温度")
     expect(page.get_by_role("alert")).to_have_text("The service does not take that token.")
     assert "secret-user" not in page.content()
@@ -115,7 +73,7 @@ def test_an_idle_service_shows_every_panel_and_the_restarts(page, service, open_
         "stuck": "None.",
         "environments": "No environment is live.",
         "backends": re.compile("GiB free.*healthy"),
-        "pools": "1 of 1",
+        "pools": re.compile("the host's own programs.*1 of 1"),
         "unsettled": "Nothing waits",
     }.items():
         expect(page.locator(f"#{panel}")).to_contain_text(text)
@@ -129,14 +87,13 @@ def test_users_text_stays_text_on_a_screen_of_any_width(page, service, open_cons
     names = {"user_id": MARKUP, "thread_id": "w" * 128}
     service.client.destroy_environment(service.create(**names))
     env = make_stuck(service, **names)
+    service.client.start_command(service.create(**names), f"sleep 600 # {'w' * 200}")
     with pytest.raises(errors.NotFound):
         service.client.admin(routes.DRAIN_BACKEND, backend_id=MARKUP)
     open_console()
     for panel in ("stuck", "environments", "unsettled", "audit"):
         expect(page.locator(f"#{panel}")).to_contain_text(MARKUP)
-    for width in (1600, 1100, 920, 360):
-        page.set_viewport_size({"width": width, "height": 900})
-        assert page.evaluate("document.documentElement.scrollWidth") <= width
+    assert_fits_any_width(page)
     press(row_of(page, "stuck", env), "Force-destroy")
     expect(page.get_by_role("dialog")).to_contain_text(f"/workspace/{MARKUP} is past")
     assert page.locator("img").count() == 0
@@ -153,12 +110,12 @@ def test_environments_are_measured_filtered_and_paged(page, service, open_consol
     expect(row_of(page, "environments", env)).to_contain_text(
         re.compile(r"50(\.\d)? MiB of 10 GiB")
     )
-    panel.get_by_label("User").fill("a&b=c")
+    panel.get_by_label("Search").fill("a&b=c")
     expect(row_of(page, "environments", other)).to_have_count(0)
     expect(row_of(page, "environments", env)).to_have_count(1)
-    panel.get_by_label("User").fill("many")
+    panel.get_by_label("Search").fill("man")
     expect(panel).to_contain_text("None matches.")
-    panel.get_by_label("State").select_option("STOPPED")
+    panel.get_by_label("Search").fill("many")
     expect(panel.locator("tbody tr")).to_have_count(15)
     press(panel, "Next")
     expect(panel.locator("tbody tr")).to_have_count(1)
@@ -282,6 +239,8 @@ def test_force_destroy_loses_what_it_said(
     expect(page.locator("#outcomes .warn")).to_contain_text(f"were lost. Files stored: {stored}")
     [record] = service.usage_of(env)
     assert (len(record.artifacts), record.artifacts_lost) == (stored, True)
+    expect(row_of(page, "audit", env)).to_have_count(1)
+    assert len(service.client.admin(routes.AUDIT_LOG, target_id=env.environment_id).entries) == 1
 
 
 def test_force_destroy_says_that_a_workdir_stays(page, service, open_console):
@@ -334,3 +293,134 @@ def test_an_operator_pauses_resumes_and_deletes_a_snapshot(page, service, open_c
     press(dialog, "Delete")
     expect(page.locator("#snapshots")).to_contain_text("No snapshot is stored.")
     assert service.client.list_snapshots(user_id="ada").snapshots == []
+
+
+def test_each_run_says_how_it_ended_and_what_it_cost(page, service, open_console):
+    client, ended = service.client, {}
+    for command, text in {"exit 3": "exit 3", "sleep 60": "timed out", "true": "exit 0"}.items():
+        ended[text] = env = service.create("runs", labels={"job": command})
+        client.execute_command(env, command, timeout_seconds=0.2 if "sleep" in command else 60)
+        client.destroy_environment(env)
+    client.mark_usage_settled(usage_ids=[service.usage_of(env)[0].id])
+    lost = make_stuck(service, user_id="runs")
+    client.admin(routes.DESTROY, environment_id=lost.environment_id)
+    open_console()
+    panel = page.locator("#environments")
+    panel.get_by_label("Search").fill("runs")
+    for text, each in ended.items():
+        settlement = "settled" if each is env else "not settled"
+        row = rf"\d{{4}}-\d\d-\d\d .*by its owner{text}.*1 billed minute{settlement}"
+        expect(row_of(page, "environments", each)).to_contain_text(re.compile(row))
+    expect(row_of(page, "environments", lost)).to_contain_text("force-destroyedresults lost")
+    for term in ("job=exit 3", "sleep 60", lost.environment_id):
+        panel.get_by_label("Search").fill("none")
+        expect(panel.locator("tbody tr")).to_have_count(0)
+        panel.get_by_label("Search").fill(term)
+        expect(panel.locator("tbody tr")).to_have_count(1)
+
+    page.get_by_label("User to total").fill("runs")
+    totals = page.locator("#users tbody a")
+    expect(totals).to_have_text(["4", "4", "1"])
+    totals.nth(1).click()
+    expect(panel.locator("tbody tr")).to_have_count(4)
+    totals.nth(2).click()
+    expect(panel.locator("tbody tr")).to_have_text([re.compile(lost.environment_id)])
+    failures = page.locator("#usage").get_by_role("link", name="Failures")
+    count = int(failures.inner_text().split()[-1])
+    failures.click()
+    expect(panel.get_by_role("button", name="Only ended since")).to_be_visible()
+    expect(panel.locator("tbody tr")).to_have_count(count)
+
+    expect(page.locator("#audit")).not_to_contain_text("mark_settled")
+    page.get_by_label("Entries").select_option("true")
+    expect(page.locator("#audit")).to_contain_text("mark_settled")
+
+
+def test_an_environments_page_tells_its_story_and_is_reached_by_keyboard(
+    page, service, open_console
+):
+    client = service.client
+    env = service.create(egress_policy="deny", labels={"note": MARKUP})
+    client.execute_command(env, "echo FIRST >&2; seq 9000 >&2; echo '<b>LAST</b>' >&2; exit 3")
+    client.execute_command(
+        env, "python3 -c 'from urllib.request import *; urlopen(\"http://a.test\")' 2>&-"
+    )
+    client.execute_command(env, "echo kept > small; seq 9000 > large")
+    client.start_command(env, "sleep 600")
+    open_console()
+    page.get_by_label("Search").focus()
+    page.keyboard.type(env.environment_id)
+    link = row_of(page, "environments", env).get_by_role("link")
+    for _ in range(3):
+        page.keyboard.press("Tab")
+    expect(link).to_be_focused()
+    page.keyboard.press("Enter")
+    expect(page.get_by_role("heading", name=env.environment_id)).to_be_focused()
+    commands = page.locator("#commands tbody tr")
+    expect(commands.first).to_contain_text("sleep 600in the backgroundrunning")
+    expect(commands.last).to_contain_text(re.compile(r"FIRST.*left out.*<b>LAST</b>.*exit 3", re.S))
+    expect(page.locator("#egress")).to_contain_text("a.test is refused: the egress policy is deny")
+    expect(page.locator("#resources meter")).to_have_count(3)
+    expect(page.locator("#facts")).to_contain_text(MARKUP)
+
+    client.destroy_environment(env, allow_partial=True)
+    page.reload()
+    expect(commands.first).to_contain_text("in the backgroundstopped")
+    expect(page.locator("#files")).to_contain_text(
+        re.compile("some results lost.*/workspace/largelost: file too large.*/workspace/small5 B")
+    )
+    expect(page.locator("#bill")).to_contain_text(re.compile("Billed1 minute.*not settled"))
+    expect(page.locator("#states .badge")).to_contain_text(["RUNNING", "STOPPING", "STOPPED"])
+    expect(page.locator("#resources")).to_contain_text("Largest process")
+    assert_fits_any_width(page)
+    assert page.locator("img, b").count() == 0
+    page.go_back()
+    expect(page.get_by_label("Search")).to_have_value(env.environment_id)
+    page.evaluate("location.hash = '#/environments/absent%'")
+    expect(page.locator("#environment .fault")).to_contain_text("there is no such environment")
+
+
+def test_a_pool_is_resized_and_reset(page, service, open_console):
+    open_console()
+    pools, dialog = page.locator("#pools"), page.get_by_role("dialog")
+    for size, shown in (("2", "of 2.*resized from 1"), ("0", "0 of 0"), ("", "of 1(?!.*resized)")):
+        press(pools, "Resize")
+        expect(dialog.get_by_label("Warm sandboxes")).to_be_focused()
+        dialog.get_by_label("Warm sandboxes").fill(size)
+        page.keyboard.press("Enter")
+        expect(pools).to_contain_text(re.compile(shown))
+        wait_for(lambda size=size: len(service.warm_ids()) == int(size or 1), "the pool", 60)
+    pools.get_by_role("link", name="of 1").click()
+    expect(page.locator("#environments tbody tr")).to_contain_text(["warm sandbox"])
+
+
+def test_a_full_service_says_so_and_leads_to_what_fills_it(page, service, open_console):
+    held = [service.create(f"user{number}") for number in range(CAPACITY)]
+    open_console()
+    readiness = page.locator("#readiness")
+    expect(readiness).to_contain_text("FullEvery place is taken. A new environment waits")
+    expect(page.locator("#backends")).to_contain_text(f"full{CAPACITY} of {CAPACITY}")
+    readiness.get_by_role("link", name="Every place").click()
+    expect(page.get_by_label("Show")).to_have_value("active")
+    expect(page.locator("#environments tbody tr")).to_have_count(CAPACITY)
+    with pytest.raises(errors.CapacityExhausted):
+        service.create()
+    service.client.destroy_environment(held[0])
+    page.reload()
+    expect(readiness).to_contain_text("New environments are accepted")
+
+
+def test_the_main_path_works_in_firefox(service, console_url):
+    env = service.create("fox")
+    service.client.execute_command(env, "echo oops >&2; exit 3")
+    with firefox() as launched:
+        page = launched.new_page(ignore_https_errors=True)
+        page.goto(console_url)
+        sign_in(page, service.admin_token)
+        page.get_by_label("Search").fill("fox")
+        row_of(page, "environments", env).get_by_role("link").click()
+        expect(page.locator("#commands")).to_contain_text(re.compile(r"oops\s*exit 3"))
+        press(page.locator("#facts"), "Force-destroy")
+        press(page.get_by_role("dialog"), "Force-destroy")
+        expect(page.locator("#bill")).to_contain_text("Billed1 minute")
+    service.client.mark_usage_settled(usage_ids=[service.usage_of(env)[0].id])

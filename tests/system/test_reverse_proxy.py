@@ -17,7 +17,7 @@ from tests.harness.daemon import Daemon
 from tests.harness.docs import examples
 from tests.harness.installs import CHECKOUT
 from tests.harness.mcp import call, over_http
-from tests.harness.proxies import make_certificate, nginx, squid
+from tests.harness.proxies import documented_block, make_certificate, nginx, squid
 from tests.harness.relay import Relay
 from tests.harness.terminals import Remote
 from tests.harness.waiting import free_port, wait_for
@@ -73,23 +73,19 @@ def service(minio, store):
 @pytest.fixture(scope="module")
 def proxy(service, tmp_path_factory):
     certificate, key = make_certificate(tmp_path_factory.mktemp("keys"), "IP:127.0.0.1")
-    [documented] = examples(CHECKOUT / "docs/proxies.md", "nginx")
     [for_browsers] = examples(CHECKOUT / "docs/proxies.md", "conf")
     port, tls_port = free_port(), free_port()
     with Relay(service.url) as hung:
         hung.stall()
-        config = IMPATIENT.replace("FOR_BROWSERS", for_browsers) + documented
+        config = IMPATIENT.replace("FOR_BROWSERS", for_browsers)
         for old, new in {
             "PORT": port,
             "DAEMON": service.url,
             "HUNG": hung.url,
             "CLOSED": free_port(),
-            "127.0.0.1:9020": service.url.removeprefix("http://"),
-            "listen 443": f"listen 127.0.0.1:{tls_port}",
-            "/etc/exec-service/tls/server.crt": certificate,
-            "/etc/exec-service/tls/server.key": key,
         }.items():
             config = config.replace(old, str(new))
+        config += documented_block(service.url, tls_port, certificate, key)
         with nginx(config, tls_port) as log:
             yield SimpleNamespace(
                 url=f"http://127.0.0.1:{port}",

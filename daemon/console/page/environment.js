@@ -7,13 +7,17 @@ import { bytes, count, duration, moment, number } from "./format.js";
 import { gauges, measure } from "./gauges.js";
 import { commands, refusals, states } from "./history.js";
 import { addressedEnvironment, listLink } from "./links.js";
-import { billed, resultsBadge, settlement, stateOf } from "./outcomes.js";
+import { resultsBadge, settlement, stateOf } from "./outcomes.js";
+
+// Any other reason is a loss.
+const SKIPPED = { excluded: "in the archive", symlink: "in the archive", special_file: "a socket or a FIFO", not_found: "not there" };
 
 const part = (id, title, size, content) => h("section", { id, class: size }, h("h3", {}, title), h("div", {}, content));
 
 export async function environment() {
   const id = addressedEnvironment();
-  const [report, use] = await Promise.all([read(`environments/${encodeURIComponent(id)}/history`), measure(id)]);
+  const report = await read(`environments/${encodeURIComponent(id)}/history`);
+  const use = report.environment.state === "RUNNING" && (await measure(id));
   return [
     part("facts", "Environment", "half", facts(report)),
     part("bill", "Usage record", "half", bill(report)),
@@ -51,7 +55,7 @@ function bill({ environment: each, bill }) {
   return h(
     "dl",
     {},
-    entry("Billed", billed(bill.billed_minutes)),
+    entry("Billed", count(bill.billed_minutes, "minute")),
     entry("Time", duration(bill.runtime_seconds), " ", limit, bill.usage_estimated && h("div", {}, hint("Estimated: until its sandbox was last seen."))),
     entry("Ran, UTC", `${moment(intervals[0][0])} to ${moment(intervals.at(-1)[1])}`, intervals.length > 1 && `, in ${intervals.length} intervals`),
     entry("Gateway", settlement(bill.settled_at), " ", bill.settled_at && hint(moment(bill.settled_at))),
@@ -68,7 +72,7 @@ function files({ environment: each, files }) {
   return [
     h("p", {}, resultsBadge(files.results), ` ${verb}: ${count(files.stored_count, "file")}, ${bytes(files.stored_bytes)}`, archive, "."),
     each.artifact_upload_error && h("p", {}, fault(each.artifact_upload_error)),
-    files.skipped.length > 0 && table(files.skipped, "logical_path", { "Not stored as a file": (file) => path(file.logical_path), Reason: (file) => file.reason }),
+    files.skipped.length > 0 && table(files.skipped, "logical_path", { "Not stored as a file": (file) => path(file.logical_path), Reason: (file) => SKIPPED[file.reason] ?? fault(`lost: ${file.reason.replaceAll("_", " ")}`) }),
     rest(files.skipped, files.skipped_count),
     files.stored.length > 0 && table(files.stored, "path", { Stored: (file) => path(file.path), Size: (file) => unbroken(bytes(file.size_bytes)) }),
     rest(files.stored, files.stored_count),

@@ -8,7 +8,7 @@ const KINDS = { background: "in the background", shell: "in a shell session", py
 const time = (each) => unbroken(moment(each.at));
 
 function stderr({ stderr_head: head, stderr_tail: tail }) {
-  return head && h("pre", { tabindex: 0, role: "group", "aria-label": "stderr" }, head, tail && [hint("\n… the middle is left out …\n"), tail]);
+  return head && h("pre", { tabindex: 0, role: "group", "aria-label": "stderr" }, h("span", {}, head, tail && [hint("\n… the middle is left out …\n"), tail]));
 }
 
 export function commands({ environment, commands }) {

@@ -19,7 +19,7 @@ const ENDINGS = {
   out_of_memory: ["bad", "out of memory"],
   disk_full: ["bad", "disk full"],
   cancelled: ["warn", "cancelled"],
-  stopped: ["warn", "stopped with its environment"],
+  stopped: ["warn", "stopped"],
   error: ["bad", "call failed"],
   unknown: ["warn", "end not seen"],
 };
