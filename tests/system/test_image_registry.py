@@ -215,7 +215,7 @@ def test_a_config_image_that_podman_lacks_fails_one_create(service):
 def test_the_console_builds_an_image_shows_its_log_and_removes_it(service):
     with chromium() as browser:
         page, faults = browser.new_page(viewport={"width": 1280, "height": 900}), []
-        page.on("pageerror", faults.append)
+        page.on("pageerror", lambda error: faults.append(error))
         page.goto(f"{service.url}/console")
         sign_in(page, service.admin_token)
         page.get_by_role("button", name="Add an image").click()
