@@ -4,6 +4,7 @@ So a call has the same checks, limits, resumption and log line as over HTTP.
 """
 
 from collections.abc import Awaitable, Callable
+from http import HTTPStatus
 
 import structlog
 import trio
@@ -11,8 +12,7 @@ import trio
 from daemon.api.connection import WRITE_SECONDS, ClientGone, Message, Receive, Send
 from daemon.api.server import Limits
 from gateway_client.contract.auth import CALL_ID_HEADER
-from gateway_client.contract.call_socket import MAX_REQUEST_BYTES, RequestHead, ResponseHead
-from gateway_client.contract.errors import AuthenticationFailed
+from gateway_client.contract.call_socket import RequestHead, ResponseHead
 from runtime.concurrency.nurseries import background_nursery
 
 Application = Callable[[Message, Receive, Send], Awaitable[None]]
@@ -32,7 +32,7 @@ async def serve_calls(
 
     await receive()
     await send({"type": "websocket.accept"})
-    idle = trio.CancelScope(relative_deadline=_FIRST_REQUEST_SECONDS)
+    idle, has_succeeded = trio.CancelScope(relative_deadline=_FIRST_REQUEST_SECONDS), False
     async with background_nursery() as nursery:
         nursery.start_soon(stop_when_idle)
         while not is_stopping.is_set():
@@ -43,7 +43,8 @@ async def serve_calls(
             structlog.contextvars.clear_contextvars()
             await application(call.http_scope(scope), call.receive, call.send)
             # Only a caller who has the secret may keep a socket.
-            if call.status == AuthenticationFailed.status or call.is_abandoned:
+            has_succeeded |= call.status == HTTPStatus.OK
+            if not has_succeeded or call.status == HTTPStatus.UNAUTHORIZED or call.is_abandoned:
                 break
             idle = trio.CancelScope(relative_deadline=Limits.keep_alive_timeout)
     raise ClientGone
@@ -57,7 +58,7 @@ class _Call:
             self._head, body = RequestHead.split(message)
         except ValueError:
             raise ClientGone from None
-        if len(message) > MAX_REQUEST_BYTES or not self._head.path.startswith("/tools/"):
+        if not self._head.path.startswith("/tools/"):
             raise ClientGone
         self._unread: list[Message] = [{"type": "http.request", "body": body, "more_body": False}]
         self._receive, self._send = receive, send

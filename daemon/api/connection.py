@@ -25,6 +25,7 @@ from hypercorn.events import Closed, Event, RawData
 from hypercorn.protocol.ws_stream import FrameTooLargeError
 from hypercorn.trio.tcp_server import TCPServer
 
+from gateway_client.contract import call_socket
 from runtime.concurrency.semaphores import acquire
 
 Message = dict[str, Any]
@@ -111,7 +112,7 @@ class Connection(TCPServer):
             await self.protocol_send(RawData(_REFUSAL % (431 if size > MAX_HEAD_BYTES else 400)))
             raise ClientGone
 
-    def _limit_websocket(self, stream: Any) -> None:
+    def _limit_websocket(self, stream: Any, path: str) -> None:
         """Its reader may pause for any time, so the application limits their number instead."""
 
         def extend(event: Any) -> None:
@@ -122,6 +123,8 @@ class Connection(TCPServer):
                 raise
 
         extend_buffer, stream.buffer.extend = stream.buffer.extend, extend
+        if path == call_socket.PATH:
+            stream.buffer.max_length = call_socket.MAX_REQUEST_BYTES
         stream.handshake.extensions = None
         self._write_seconds = math.inf
 
@@ -129,7 +132,7 @@ class Connection(TCPServer):
         http2: Any = scope["http_version"] == "2" and self.protocol.protocol
         stream_id = send.__self__.stream_id
         if scope["type"] == "websocket":
-            self._limit_websocket(send.__self__)
+            self._limit_websocket(send.__self__, scope["path"])
 
         async def send_within_window(message: Message) -> None:
             with trio.move_on_after(WRITE_SECONDS):

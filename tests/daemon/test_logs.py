@@ -1,7 +1,7 @@
 import pytest
 
 from daemon.logs import command_fields
-from supervisor.model.redaction import redact, redact_end
+from supervisor.model.redaction import KnownValues, redact, redact_end
 
 
 @pytest.mark.parametrize(
@@ -31,4 +31,16 @@ def test_an_ordinary_command_is_shown_without_its_heredoc():
 def test_the_end_of_a_text_shows_no_part_of_a_secret_that_the_cut_divides(shown):
     end = redact_end("x" * 999 + " password=QQQQQQQQQQQQ failed", shown)
     assert "Q" not in end
-    assert end.endswith(" failed"[-shown:])
+    assert end.endswith("failed") == (shown >= len("failed"))
+
+
+def test_a_long_token_is_hidden_to_its_end_and_an_errors_name_is_no_secret():
+    assert "Q" not in redact_end("Authorization: Bearer eyJ" + "Q" * 2000 + "\nfailed", 800)
+    assert redact("KeyError: 'price'", 100) == "KeyError: 'price'"
+
+
+@pytest.mark.parametrize("value", ["Q" * 20_000, "QQQQ QQ\n" * 300, "Q".join(map(str, range(700)))], ids=len)
+def test_no_part_of_a_variable_is_shown_however_long_it_is(value):
+    known = KnownValues([value])
+    for text in (value, f"a {value} b", f"{'x ' * 1900}{value}{' x' * 1900}"):
+        assert "Q" not in known.head(text, 400) + known.tail(text, 800)

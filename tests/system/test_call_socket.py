@@ -39,6 +39,12 @@ def test_each_call_is_signed_and_none_can_be_replayed(service, socket):
         socket.receive_bytes(30)
 
 
+def test_a_stranger_cannot_keep_a_socket_with_calls_that_fail_before_their_signature(socket):
+    assert call(socket, "absent", {})[0] == 404
+    with pytest.raises(HTTPXWSException):
+        socket.receive_bytes(30)
+
+
 def test_a_call_has_nothing_of_the_user_who_called_before(service, socket):
     env = service.create().environment_id
     ask = {"tool": "get_environment_status", "environment_id": env}

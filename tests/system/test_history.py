@@ -55,6 +55,14 @@ def test_a_repeated_call_is_one_command(service):
         assert (command.exit_code, command.stderr_head, command.seconds > 0) == (3, "why\n", True)
 
 
+def test_a_refused_repeat_leaves_a_running_command_as_it_is(service):
+    client, env = service.client, service.create()
+    client.start_command(env, "sleep 600", idempotency_key="once")
+    with pytest.raises(errors.IdempotencyKeyReused):
+        client.start_command(env, "true", idempotency_key="once")
+    assert [each.status for each in client.get_environment_history(env).commands] == ["running"]
+
+
 def test_a_search_follows_a_warm_sandbox_to_its_user_and_pages(service):
     made = [service.create("ada", "paged", labels={"batch": "b1"}) for _ in range(3)]
     for term in ("paged", "batch", "b1", "batch=b1"):

@@ -72,7 +72,7 @@ class ProxyConnection(Connection):
 
         await super()._check_head(stay_on_http1, head)
 
-    def _limit_websocket(self, stream: Any) -> None:
+    def _limit_websocket(self, stream: Any, path: str) -> None:
         """Its messages are not parsed here."""
 
     async def _adapt(

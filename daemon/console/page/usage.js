@@ -29,7 +29,7 @@ export async function usage(panel) {
   const total = (name) => number(groups.reduce((sum, group) => sum + group[name], 0));
   const link = (only, text, name) => [listLink({ only, finished_after: times[0] }, `${text}: ${total(name)}`), ". "];
   const totals = h("span", {}, link("billed", "Billed minutes", "billed_minutes"), link("billed", "Runs", "runs"), link("failed", "Failures", "failures"));
-  const meaning = "A run counts when it ends. A failure did not start, or lost its sandbox or its results. Times are UTC.";
+  const meaning = "A run counts when it ends. A failure did not start, lost its sandbox, or lost results that its owner had not given up. Times are UTC.";
   return [barChart(bars, totals.textContent), h("p", {}, totals), h("p", { class: "hint" }, meaning)];
 }
 

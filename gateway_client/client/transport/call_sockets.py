@@ -43,11 +43,15 @@ class CallSockets:
             return None
         try:
             response = await socket.call(request, wait)
-        except BaseException:
+        except BaseException as error:
+            # A proxy may accept the upgrade, and then not pass messages on.
+            if isinstance(error, httpx.TransportError) and not socket.has_succeeded:
+                self._refused_until = time.monotonic() + _RETRY_REFUSED_SECONDS
             await socket.stream.close()
             raise
-        # The service closes a socket whose call it could not authenticate.
-        if len(self._idle) < _MAX_IDLE and response.status_code != httpx.codes.UNAUTHORIZED:
+        socket.has_succeeded |= response.is_success
+        is_kept_open = socket.has_succeeded and response.status_code != httpx.codes.UNAUTHORIZED
+        if is_kept_open and len(self._idle) < _MAX_IDLE:
             self._idle.append(socket)
         else:
             await socket.stream.close()
@@ -96,6 +100,8 @@ class _Socket:
         self._used_at = time.monotonic()
         self._pong = b""
         self._is_open = True
+        self.has_succeeded = False
+        """Until a call has, the service closes the socket after a refusal."""
 
     async def call(self, request: bytes, wait: float) -> httpx.Response:
         # Pings must not extend the wait.

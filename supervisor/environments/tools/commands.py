@@ -3,6 +3,7 @@
 import codecs
 import time
 from collections.abc import Callable
+from dataclasses import replace
 from functools import cache
 from typing import Any, TypeVar
 
@@ -30,6 +31,7 @@ from supervisor.environments.reporting import SECONDS_BUCKETS
 from supervisor.environments.sizes import require_at_most, require_small_variables
 from supervisor.environments.tools.event_log import EventLog
 from supervisor.model.calls import Call, Handlers
+from supervisor.model.redaction import KnownValues
 from supervisor.model.settings import LimitSettings
 
 OutputT = TypeVar("OutputT", bound=Output)
@@ -111,12 +113,13 @@ class CommandTools:
         """
         code.once, code.run_id = call.key_and_fingerprint(), call.child_run
         name, events, started = code.once[0], self._events, time.perf_counter()
-        hidden = [*self.sandbox.variables.values(), *code.variables.values()]
-        events.begin(name, *_described(code), hidden)
+        hidden = KnownValues([*self.sandbox.variables.values(), *code.variables.values()])
+        is_first = events.begin(name, *_described(code), hidden)
         try:
             result = await self._start(code, answer_within)
         except BaseException as error:
-            events.fail(name, error.message if isinstance(error, ExecServiceError) else None)
+            if is_first:
+                events.fail(name, error.message if isinstance(error, ExecServiceError) else None)
             raise
         if isinstance(result, CommandResult):
             end = (
@@ -125,11 +128,10 @@ class CommandTools:
                 else None
             )
             stderr = result.data[result.stdout_size : end].decode(errors="replace")
+            outcome, seconds = result, None if result.replayed else time.perf_counter() - started
             if failure := failure_of(result):
-                result.exit_code, stderr = result.exit_code or 1, stderr + failure
-            events.end(
-                name, result, None if result.replayed else time.perf_counter() - started, stderr
-            )
+                outcome, stderr = replace(result, exit_code=result.exit_code or 1), stderr + failure
+            events.end(name, outcome, seconds, stderr)
         elif isinstance(result, OutputPage):
             events.note_id(name, result.status.command_id)
         elif isinstance(result, TerminalState):

@@ -3,11 +3,11 @@
 They are stored in batches, so that no call waits for them. A crash loses the last batch.
 """
 
-import contextlib
 from collections.abc import Iterable
 from dataclasses import dataclass
 from typing import Any
 
+import structlog
 import trio
 
 from gateway_client.contract.commands import TIMEOUT_EXIT_CODE
@@ -21,7 +21,7 @@ from gateway_client.contract.history import (
 )
 from runtime.protocol.commands import Outcome
 from supervisor.model.clock import Clock
-from supervisor.model.redaction import first_line, hide_values, redact, redact_end
+from supervisor.model.redaction import HIDDEN, KnownValues, first_line
 from supervisor.store import events
 from supervisor.store.database import Database, Transaction
 
@@ -34,7 +34,7 @@ _MAX_UNSAVED = 500
 @dataclass(frozen=True)
 class RunningCommand:
     record: CommandRecord
-    hidden: list[str] | None
+    hidden: KnownValues | None
     """The values of its variables. If they are not known, none of its text is stored."""
 
 
@@ -51,14 +51,16 @@ class EventLog:
         self._unsaved: dict[str, events.Event] = {}
         self._refusal_count = 0
 
-    def begin(self, name: str, kind: CommandKind, source: str, hidden: list[str]) -> None:
-        """Note that a command was asked for."""
-        if name not in self.running:
-            summary = redact(hide_values(first_line(source), hidden), _SUMMARY_CHARACTERS)
-            record = CommandRecord(at=self._clock(), kind=kind, summary=summary)
-            self.running[name] = RunningCommand(record, hidden)
-            # An unsaved end must not be replaced by the beginning of a repeat.
-            self._add(name, self._unsaved.get(name, record))
+    def begin(self, name: str, kind: CommandKind, source: str, hidden: KnownValues) -> bool:
+        """Note that a command was asked for. Return False if it is running already."""
+        if name in self.running:
+            return False
+        summary = hidden.head(first_line(source), _SUMMARY_CHARACTERS)
+        record = CommandRecord(at=self._clock(), kind=kind, summary=summary)
+        self.running[name] = RunningCommand(record, hidden)
+        # An unsaved end must not be replaced by the beginning of a repeat.
+        self._add(name, self._unsaved.get(name, record))
+        return True
 
     def note_id(self, name: str, command_id: str) -> None:
         """Note that a background command or a terminal has started, and outlives its call."""
@@ -86,7 +88,7 @@ class EventLog:
     def fail(self, name: str, error: str | None) -> None:
         """Note that a command's call failed, or with no `error`, that its end will not be seen."""
         if command := self.running.get(name):
-            shown = error and redact(hide_values(error, command.hidden or ()), _ERROR_CHARACTERS)
+            shown = error and command.hidden and command.hidden.head(error, _ERROR_CHARACTERS)
             self._close(name, status="error" if error else "unknown", error=shown)
 
     def note_refusal(self, reason: str) -> None:
@@ -138,12 +140,16 @@ async def save(database: Database, logs: Iterable[EventLog], *, or_wait: bool = 
             events.save(transaction, log.environment_id, batch)
 
     batches = {log: batch for log in logs if (batch := log.take_unsaved())}
-    if batches or or_wait:
-        with trio.CancelScope(shield=True), contextlib.suppress(DatabaseUnavailable):
-            return await database.write(store)
+    try:
+        with trio.CancelScope(shield=True):
+            if batches or or_wait:
+                await database.write(store)
+    except DatabaseUnavailable:
         for log, batch in batches.items():
             log.put_back(batch)
-    return None
+    except Exception:  # noqa: BLE001
+        # The history must not be able to fail the heartbeat, or an environment's end.
+        structlog.get_logger().exception("a batch of history was dropped", operation="history")
 
 
 def _status(outcome: Outcome) -> CommandEnding:
@@ -154,9 +160,8 @@ def _status(outcome: Outcome) -> CommandEnding:
     return "disk_full" if outcome.exit_code and outcome.disk_full else "exited"
 
 
-def _excerpts(stderr: str, hidden: list[str]) -> dict[str, Any]:
-    whole = _HEAD_CHARACTERS + _TAIL_CHARACTERS
-    if len(stderr := hide_values(stderr, hidden)) <= whole:
-        return {"stderr_head": redact(stderr, 2 * whole)}
-    head, tail = redact(stderr, _HEAD_CHARACTERS), redact_end(stderr, _TAIL_CHARACTERS)
-    return {"stderr_head": head, "stderr_tail": tail}
+def _excerpts(stderr: str, hidden: KnownValues) -> dict[str, Any]:
+    if len(stderr) <= (whole := _HEAD_CHARACTERS + _TAIL_CHARACTERS):
+        return {"stderr_head": hidden.head(stderr, 2 * whole)}
+    head, tail = hidden.head(stderr, _HEAD_CHARACTERS), hidden.tail(stderr, _TAIL_CHARACTERS)
+    return {"stderr_head": head, "stderr_tail": tail or HIDDEN}

@@ -1,6 +1,6 @@
 """The tools for shell and Python sessions, and the notices about the state that they keep."""
 
-import contextlib
+from collections.abc import Callable
 from typing import Any
 
 from pydantic import BaseModel, Field, ValidationError
@@ -33,12 +33,9 @@ _INTERRUPTED = "The code was interrupted. The interpreter and its variables are 
 _HAD_ENDED = "The session's process had been killed since the last call. This ran in a new one"
 
 
-class _Raised(BaseModel):
-    error: sessions.PythonError | None = None
-
-
-class _Report(_Raised):
+class _Report(BaseModel):
     value: str | None = None
+    error: sessions.PythonError | None = None
     results: list[internal_tools.CellResult] = Field(default_factory=list, max_length=100)
     execution_count: int = 0
     truncated: bool = False
@@ -96,8 +93,15 @@ class SessionTools:
     async def _run_python(self, call: Call, request: sessions.RunPythonRequest) -> dict[str, Any]:
         source = request.code.encode()
         require_at_most("code", len(source), self._limits.max_edit_bytes)
-        result, fields = await self._run(call, request, "python", source)
-        report = _report_in(result)
+        report = _Report()
+
+        def exception_in(result: ops.SessionResult) -> str | None:
+            nonlocal report
+            error = (report := _report_in(result)).error
+            return (error.traceback or f"{error.name}: {error.message}") if error else None
+
+        result, fields = await self._run(call, request, "python", source, exception_in)
+        fields["exit_code"] = fields["exit_code"] or int(report.error is not None)
         if fields["timed_out"] and result.kept == "everything":
             fields["notices"].append(_INTERRUPTED)
         report.truncated |= result.truncated
@@ -113,7 +117,12 @@ class SessionTools:
         return await self._commands.sandbox.agent.call(close)
 
     async def _run(
-        self, call: Call, request: sessions.SessionCall, kind: sessions.SessionKind, source: bytes
+        self,
+        call: Call,
+        request: sessions.SessionCall,
+        kind: sessions.SessionKind,
+        source: bytes,
+        failure_of: Callable[[ops.SessionResult], str | None] = lambda _: None,
     ) -> tuple[ops.SessionResult, dict[str, Any]]:
         """Return the agent's answer, and the fields of a SessionResponse."""
         timeout, max_output = self._commands.bounds(request)
@@ -134,7 +143,7 @@ class SessionTools:
         if kind == "python":
             run.max_output = min(max_output, _MAX_PYTHON_OUTPUT_BYTES)
             timeout += ops.PYTHON_START_SECONDS + ops.PYTHON_INTERRUPTS
-        result = await self._commands.run(call, run, timeout + TIMEOUT_GRACE_SECONDS, _exception_in)
+        result = await self._commands.run(call, run, timeout + TIMEOUT_GRACE_SECONDS, failure_of)
         fields = output_fields(result, result.stdout_size + result.stderr_size)
         if result.had_ended:
             restored = "nothing of the old" if result.is_new else f"the old one's {_STATE}"
@@ -149,21 +158,11 @@ class SessionTools:
 
 def _report_in(result: ops.SessionResult) -> _Report:
     """User code can forge its report, so check that."""
+    raw = result.data[result.stdout_size + result.stderr_size :][: ops.MAX_REPORT_BYTES]
     try:
-        return _Report.model_validate_json(_raw_report(result))
+        return _Report.model_validate_json(raw or b"{}")
     except ValidationError:
         return _Report(truncated=True)
-
-
-def _exception_in(result: ops.SessionResult) -> str | None:
-    with contextlib.suppress(ValidationError):
-        if error := _Raised.model_validate_json(_raw_report(result)).error:
-            return error.traceback or f"{error.name}: {error.message}"
-    return None
-
-
-def _raw_report(result: ops.SessionResult) -> bytes:
-    return result.data[result.stdout_size + result.stderr_size :][: ops.MAX_REPORT_BYTES] or b"{}"
 
 
 def _name(call: Call, session: str) -> str:
