@@ -67,6 +67,7 @@ def lint(session: nox.Session) -> None:
 @nox.session
 def types(session: nox.Session) -> None:
     session.run("mypy")
+    session.run("mypy", "examples/gateway")
 
 
 @nox.session

@@ -67,8 +67,8 @@ def test_the_example_s_terminal_reconnects_and_is_billed_as_a_turn(podman, examp
         enter("echo back-$((6*7))", "back-42")
 
         page.set_viewport_size({"width": 600, "height": 1000})
-        page.wait_for_function("screen.cols < 70")
-        enter("stty size", page.evaluate("`${screen.rows} ${screen.cols}`"))
+        page.wait_for_function("document.querySelector('.xterm-screen').clientWidth < 600")
+        enter("echo narrow-$(($(stty size | cut -d' ' -f2) < 70))", "narrow-1")
         page.set_viewport_size({"width": 900, "height": 1000})
         enter("top", "COMMAND")
         page.screenshot(path=tmp_path / "terminal.png", full_page=True)
