@@ -27,7 +27,7 @@ class CommandForm(Form):
     command: str = Field(
         pattern=r"^\s*[^\s\x00][^\x00]*$",
         max_length=30_000,
-        description="Type a command to run: text of at most 30,000 characters.",
+        description="Type a command to run, of at most 30,000 characters.",
     )
     language: Literal["shell", "python"] = Field("shell", description="Choose shell or python.")
     timeout_seconds: int = Field(

@@ -53,7 +53,7 @@ class Job:
         if self.interrupt:
             await self.interrupt()
         else:
-            self.record.outcome = "You stopped it before it began."
+            self.record.outcome = "You stopped it as it was starting."
             self.scope.cancel()
 
 
@@ -104,10 +104,11 @@ async def _run(job: Job, work: Work) -> None:
         log.exception("the turn %s failed", record.turn_id)
         record.outcome = "It failed because of a fault in the Gateway, whose log has the details."
     finally:
-        record.state, record.can_stop = "ended", False
-        record.outcome = record.outcome or INTERRUPTED
+        record.outcome, record.can_stop = record.outcome or INTERRUPTED, False
         with anyio.CancelScope(shield=True):
-            await _store(record)
+            await _store(record.model_copy(update={"state": "ended"}))
+        # Only now, so that a page which sees the end can begin the next turn.
+        record.state = "ended"
         del running[record.thread_id]
         job.ended.set()
 

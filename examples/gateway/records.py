@@ -14,6 +14,12 @@ _HEAD, _TAIL = 4_000, 16_000
 _MAX_FILES = 50
 
 
+def reword(problem: str) -> str:
+    """The service's advice names options of its API, for which the page has buttons."""
+    start, advice, _ = problem.removeprefix("ArtifactLimitExceeded: ").partition(": destroy again")
+    return f"{start} until you choose what to store." if advice else start
+
+
 class ResultFile(BaseModel):
     file_id: str
     logical_path: str
@@ -58,7 +64,7 @@ class TurnRecord(BaseModel):
 
     def add_result(self, result: TurnResult) -> None:
         self.charge, self.is_paused = result.charge, result.is_paused
-        self.problems += result.problems
+        self.problems += map(reword, result.problems)
         self.file_count = len(result.files)
         self.files = [
             ResultFile.model_validate(each, from_attributes=True)

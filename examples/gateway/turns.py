@@ -12,6 +12,7 @@ import jobs
 from context import USER, gateway
 from forms import Form, read_form
 from gateway_client import errors
+from records import reword
 
 routes = Blueprint("turns", __name__, url_prefix="/threads/<thread_id>")
 
@@ -77,9 +78,12 @@ async def preview_port(thread_id: str, turn_id: str) -> ResponseReturnValue:
 
 @routes.get("/kept")
 async def list_kept(thread_id: str) -> ResponseReturnValue:
-    kept = [each for each in await gateway.kept_turns(USER) if each.thread_id == thread_id]
-    shown = {"environment_id", "artifact_upload_error"}
-    return {"kept": [each.model_dump(include=shown) for each in kept]}
+    kept = [
+        {"environment_id": each.environment_id, "reason": reword(each.artifact_upload_error or "")}
+        for each in await gateway.kept_turns(USER)
+        if each.thread_id == thread_id
+    ]
+    return {"kept": kept}
 
 
 @routes.post("/kept/<environment_id>")

@@ -199,6 +199,19 @@ def test_a_turn_streams_outlives_the_page_and_is_rolled_back(user):
     user.expect_files("sorted", "数据.txt")
 
 
+def test_a_thread_keeps_its_latest_turns_and_only_their_snapshots(example, daemon):
+    turns = [
+        example.http.post("/threads/long/turns", json={"command": "true", "snapshot": True}).json()
+        for _ in range(11)
+    ][:0:-1]
+    listed = example.http.get("/threads/long/turns").json()["turn_ids"]
+    snapshots = daemon.client.list_snapshots(user_id="demo").snapshots
+    assert listed == [each["turn_id"] for each in turns]
+    assert [each.snapshot_id for each in snapshots if each.thread_id == "long"] == [
+        each["snapshot_id"] for each in turns
+    ]
+
+
 def test_the_main_path_works_in_firefox(example, daemon):
     with firefox() as browser, visit(browser, example, daemon) as user:
         main_path(user)
@@ -299,7 +312,7 @@ def test_an_upload_reports_each_file_and_goes_on_after_a_refusal(user):
 )
 def test_results_past_a_limit_can_be_finished_in_each_way(user, choice, stored):
     user.run("touch a b; head -c 2M /dev/zero > large")
-    expect(user.card).to_contain_text("The workspace is kept")
+    expect(user.card).to_contain_text("The workspace is kept until you choose what to store.")
     user.page.reload()
     user.click("Store only these paths")
     user.expect_error("Name at least one path")
@@ -424,6 +437,6 @@ def test_a_stopped_gateway_is_named_and_its_turn_keeps_its_output_and_files(user
     finally:
         user.example.start()
     expect(user.status).to_contain_text("The Gateway was stopped during this turn")
-    expect(user.page.locator("#offline")).to_be_hidden()
+    expect(user.page.get_by_role("alert")).to_have_count(0)
     expect(user.stdout).to_have_text("begun")
     user.expect_files("result")

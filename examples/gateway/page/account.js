@@ -2,7 +2,7 @@
 
 import { call, post } from "./api.js";
 import { byId, fill } from "./dom.js";
-import { action, events, refresh, repeat } from "./view.js";
+import { action, events, loader, refresh, repeat } from "./view.js";
 
 export let maxFileBytes = Infinity;
 
@@ -12,20 +12,18 @@ const money = (amount, currency) =>
 export const cost = (charge) => `${charge.compute_minutes} min`
   + (charge.overtime_minutes ? `, for ${money(charge.overtime_charged, charge.currency)} in cash` : "");
 
-let asked = 0;
-
-async function showBalance() {
-  const number = ++asked;
+const showBalance = loader(async () => {
   const account = await call("balance").catch((error) => error);
-  if (number !== asked) return;
-  if (account instanceof Error) return fill(byId("offline"), `${account.message} This page keeps trying.`);
-  maxFileBytes = account.max_file_bytes;
-  fill(byId("balance"), `Plan ${account.plan}: ${account.compute_minutes_remaining} free minutes,`
-    + ` and ${money(account.cash_balance, account.currency)} in cash.`);
-  if (!byId("offline").textContent) return;
-  fill(byId("offline"));
-  refresh();
-}
+  if (account instanceof Error) return () => fill(byId("offline"), `${account.message} This page keeps trying.`);
+  return () => {
+    maxFileBytes = account.max_file_bytes;
+    fill(byId("balance"), `Plan ${account.plan}: ${account.compute_minutes_remaining} free minutes,`
+      + ` and ${money(account.cash_balance, account.currency)} in cash.`);
+    if (!byId("offline").textContent) return;
+    for (const line of document.querySelectorAll("[role=alert]")) fill(line);
+    refresh();
+  };
+});
 
 // The id changes only after a success, so a payment whose answer was lost is not credited twice.
 let paymentId = crypto.randomUUID();

@@ -28,8 +28,10 @@ export function fileRow(file) {
 export const showViewed = loader(async () => {
   if (!viewed) return () => fill(byId("viewer"));
   const { path, url, previewUrl } = viewed;
-  const { content, truncated } = await call(previewUrl);
-  const body = IMAGE.test(path) ? node("img", { src: url, alt: path })
+  const { content, truncated, modified_at } = await call(previewUrl);
+  // A live file keeps its URL when it changes.
+  const src = modified_at ? `${url}&${new URLSearchParams({ modified_at })}` : url;
+  const body = IMAGE.test(path) ? node("img", { src, alt: path })
     : content === null ? node("p", {}, "This file is not text.") : node("pre", { tabIndex: 0 }, content);
   return () => fill(byId("viewer"), node("h3", {}, path), body,
     truncated && body.matches("pre") && node("p", { className: "warning" }, "This is only its beginning. Download it for the rest."));

@@ -29,7 +29,7 @@ const showKept = loader(async (thread) => {
   return () => {
     if (shown === (shown = kept.map((each) => each.environment_id).join())) return;
     byId("kept").replaceChildren(...kept.map((each) =>
-      choices(thread.url(`/kept/${each.environment_id}`), each.artifact_upload_error)));
+      choices(thread.url(`/kept/${each.environment_id}`), each.reason)));
   };
 });
 

@@ -6,7 +6,7 @@ import { post } from "./api.js";
 import { byId, fill, node } from "./dom.js";
 import { current, events, refresh } from "./view.js";
 
-const HINT = "It is a turn, which ends with the shell or with this page. Shift+Tab leaves it.";
+const HINT = "It is a turn, which ends with the shell or with this page.";
 let screen, fit, owner = null, state = "", isOpen = false;
 
 function draw() {
@@ -30,7 +30,7 @@ byId("open-terminal").onclick = async () => {
   showState("Connecting…");
   screen = new Terminal({ fontSize: 14, fontFamily: "monospace" });
   screen.loadAddon(fit = new FitAddon.FitAddon());
-  screen.attachCustomKeyEventHandler((event) => !(event.key === "Tab" && event.shiftKey));
+  screen.attachCustomKeyEventHandler((event) => !(event.key === "Tab" && (event.shiftKey || !isOpen)));
   byId("terminal").replaceChildren(node("div", { style: "height: 100%" }));
   screen.open(byId("terminal").firstChild);
   fit.fit();

@@ -7,6 +7,7 @@ import { current, events, refresh } from "./view.js";
 
 // The latest report of each thread, since an upload goes on while another thread is shown.
 const reports = new Map();
+let unfinished = 0;
 const showReport = () => byId("uploads").replaceChildren(reports.get(current.name) ?? "");
 
 async function upload(thread, isGlobal, file) {
@@ -24,6 +25,7 @@ byId("upload").onchange = async ({ target }) => {
   reports.set(thread.name, node("div", {}, total, node("ul", { className: "listing" }, ...lines)));
   showReport();
   let stored = 0;
+  unfinished++;
   for (const [index, file] of files.entries()) {
     try {
       await upload(thread, isGlobal, file);
@@ -33,8 +35,10 @@ byId("upload").onchange = async ({ target }) => {
       Object.assign(lines[index], { className: "warning", textContent: `${file.name}: not stored. ${error.message}` });
     }
   }
+  unfinished--;
   total.textContent = `Stored ${stored} of ${count(files.length, "file")}.`;
   refresh();
 };
 
 events.addEventListener("switch", showReport);
+addEventListener("beforeunload", (event) => { if (unfinished) event.preventDefault(); });

@@ -24,21 +24,23 @@ export function show(name) {
 }
 
 // Wraps `load(thread)`, which returns a function that draws. A late answer is never drawn.
+// Only one load runs at a time, so a slow one cannot use up the browser's connections.
 export function loader(load, showError = () => {}) {
-  let started = 0, drawn = 0;
-  return async () => {
-    const thread = current, number = ++started;
-    let draw, message = "";
-    try {
-      draw = await load(thread);
-    } catch (error) {
+  let running = null, isDue = false;
+  async function run() {
+    while (isDue) {
+      isDue = false;
+      const thread = current;
+      const { draw, error } = await load(thread).then((draw) => ({ draw }), (error) => ({ error }));
+      if (thread !== current) continue;
+      draw?.();
       // The banner says that the Gateway is down, and the thread's field that its name is bad.
-      if (!(error instanceof NoAnswer || thread.fault)) message = error.message;
+      showError(!error || error instanceof NoAnswer || thread.fault ? "" : error.message);
     }
-    if (thread !== current || number < drawn) return;
-    drawn = number;
-    draw?.();
-    showError(message);
+  }
+  return () => {
+    isDue = true;
+    return running ??= run().finally(() => { running = null; });
   };
 }
 
