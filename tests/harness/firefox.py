@@ -30,7 +30,6 @@ def firefox():
     preferences = dict.fromkeys(_OFF, False) | {
         "network.dns.forceResolve": "127.0.0.1",
         "network.dns.native_https_query": False,
-        "network.dns.disableIPv6": True,
         "network.trr.mode": 5,
         "network.proxy.type": 1,
         "network.proxy.socks": "127.0.0.1",
