@@ -1,7 +1,7 @@
 """Concurrent work whose first refusal comes out as itself, and not in an exception group."""
 
 import itertools
-from collections.abc import AsyncIterator, Awaitable, Callable, Iterable
+from collections.abc import AsyncIterator, Awaitable, Callable, Iterable, Iterator
 from contextlib import asynccontextmanager
 from typing import TypeVar
 
@@ -19,8 +19,7 @@ async def fail_fast_nursery() -> AsyncIterator[trio.Nursery]:
         async with trio.open_nursery() as nursery:
             yield nursery
     except BaseExceptionGroup as group:
-        # A cancellation that came with a refusal is raised again at the next checkpoint.
-        failures = [each for each in group.exceptions if not isinstance(each, trio.Cancelled)]
+        failures = list(_failures(group))
         if failures and all(isinstance(each, ExecServiceError) for each in failures):
             raise failures[0] from None
         raise
@@ -34,9 +33,18 @@ async def background_nursery() -> AsyncIterator[trio.Nursery]:
             yield nursery
             nursery.cancel_scope.cancel()
     except BaseExceptionGroup as group:
-        if len(group.exceptions) == 1:
-            raise group.exceptions[0] from group.exceptions[0].__cause__
+        if len(failures := list(_failures(group))) == 1:
+            raise failures[0] from failures[0].__cause__
         raise
+
+
+def _failures(error: BaseException) -> Iterator[BaseException]:
+    """Without cancellations, which are raised again at the next checkpoint."""
+    if isinstance(error, BaseExceptionGroup):
+        for each in error.exceptions:
+            yield from _failures(each)
+    elif not isinstance(error, trio.Cancelled):
+        yield error
 
 
 async def for_each(items: Iterable[T], work: Callable[[T], Awaitable[None]], width: int) -> None:
