@@ -119,6 +119,8 @@ def test_virtual_paths_lead_into_the_workspace(backend):
 def test_an_outage_is_an_error_and_never_an_empty_result(backend, relay):
     backend.write("/f", "x")
     relay.refuse_requests_with = b" HTTP/1.1"
+    # Calls on a WebSocket that is already open have no such line.
+    relay.cut()
     for result in (
         *(backend.ls("/"), backend.glob("*"), backend.grep("x"), backend.read("/f")),
         *(backend.write("/f", "y"), backend.edit("/f", "x", "y"), backend.delete("/f")),
