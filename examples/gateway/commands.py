@@ -54,7 +54,7 @@ async def run(form: CommandForm, job: Job) -> None:
         await turn.environment()
         if form.snapshot and not turn.workdir:
             try:
-                record.snapshot_id = (await turn.snapshot()).snapshot_id
+                await job.take_snapshot(turn)
             except ExecServiceError as error:
                 record.notices.append(f"This turn cannot be rolled back: {error.message}")
         try:

@@ -6,7 +6,7 @@ processes, send all of a thread's requests to the same one.
 
 import contextlib
 import logging
-from collections.abc import AsyncIterator, Awaitable, Callable
+from collections.abc import AsyncIterator, Awaitable, Callable, Iterator
 from dataclasses import dataclass, field
 from typing import Unpack
 
@@ -48,6 +48,11 @@ class Job:
             if self.turn:
                 self.record.add_result(self.turn.result)
 
+    async def take_snapshot(self, turn: Turn) -> None:
+        """Saved at once, so that the turn can be rolled back even if this process is killed."""
+        self.record.snapshot_id = (await turn.snapshot()).snapshot_id
+        await history.save(self.record)
+
     async def stop(self) -> None:
         self.was_stopped = True
         if self.interrupt:
@@ -60,6 +65,7 @@ class Job:
 Work = Callable[[Job], Awaitable[None]]
 
 running: dict[str, Job] = {}
+_reserved: set[str] = set()
 _tasks: TaskGroup
 
 
@@ -75,6 +81,23 @@ async def lifespan() -> AsyncIterator[None]:
 def require_idle(thread_id: str) -> None:
     if thread_id in running:
         raise errors.ScopeBusy("A turn is running in this thread. Wait for it, or stop it.")
+    require_unreserved(thread_id)
+
+
+def require_unreserved(thread_id: str) -> None:
+    if thread_id in _reserved:
+        raise errors.ScopeBusy("This thread is being forked or deleted. Try again in a moment.")
+
+
+@contextlib.contextmanager
+def reserve(thread_id: str) -> Iterator[None]:
+    """No turn begins in the thread during the block."""
+    require_idle(thread_id)
+    _reserved.add(thread_id)
+    try:
+        yield
+    finally:
+        _reserved.remove(thread_id)
 
 
 async def start(thread_id: str, title: str, work: Work) -> Job:

@@ -4,6 +4,7 @@ from quart import Blueprint
 from quart.typing import ResponseReturnValue
 
 import history
+import jobs
 from context import USER, gateway
 from forms import Form, read_form
 from gateway_client import errors
@@ -30,6 +31,7 @@ class PositionForm(Form):
 async def run_terminal(thread_id: str, name: str) -> ResponseReturnValue:
     """The turn lasts as long as this request. Closing the page cancels it, which ends the bill."""
     size = await read_form(SizeForm)
+    jobs.require_unreserved(thread_id)
     await history.add_thread(thread_id)
     async with gateway.turn(USER, thread_id, max_runtime_seconds=1800) as turn:
         terminal_id = (await turn.open_terminal(**size.model_dump())).terminal_id

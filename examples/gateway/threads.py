@@ -32,12 +32,13 @@ async def list_threads() -> ResponseReturnValue:
 @routes.delete("/<thread_id>")
 async def delete_thread(thread_id: str) -> ResponseReturnValue:
     _require_unused(thread_id)
-    if any(each.thread_id == thread_id for each in await gateway.kept_turns(USER)):
-        raise errors.Conflict("This thread has results waiting. Store or discard them first.")
-    await gateway.delete_thread(USER, thread_id)
-    if workdir := await gateway.workdirs.find(USER, thread_id):
-        await gateway.workdirs.delete(workdir)
-    await history.delete_thread(thread_id)
+    with jobs.reserve(thread_id):
+        if any(each.thread_id == thread_id for each in await gateway.kept_turns(USER)):
+            raise errors.Conflict("This thread has results waiting. Store or discard them first.")
+        await gateway.delete_thread(USER, thread_id)
+        if workdir := await gateway.workdirs.find(USER, thread_id):
+            await gateway.workdirs.delete(workdir)
+        await history.delete_thread(thread_id)
     return {}
 
 
@@ -74,19 +75,20 @@ async def _roll_back(snapshot_id: str, job: jobs.Job) -> None:
         max_runtime_seconds=_COPY_SECONDS, paths=only, output_paths=only
     ) as turn:
         try:
-            job.record.snapshot_id = (await turn.snapshot()).snapshot_id
+            await job.take_snapshot(turn)
         except errors.SnapshotLimitReached as error:
             job.record.notices.append(f"This rollback cannot be undone: {error.message}")
         kept = await turn.roll_back(snapshot_id)
-    job.record.outcome = "The files are rolled back."
+    job.record.outcome = _outcome(job, "rolled back")
     if kept:
         job.record.notices.append(f"Later uploads are kept, such as {', '.join(kept[:10])}.")
 
 
 async def _copy_from(source: str, job: jobs.Job) -> None:
     """Unlike a copy of the listed files, a snapshot also has `.git`, links and modes."""
-    async with gateway.turn(USER, source, max_runtime_seconds=_COPY_SECONDS) as original:
-        snapshot_id = (await original.snapshot(expires_in_seconds=3600)).snapshot_id
+    with jobs.reserve(source):
+        async with gateway.turn(USER, source, max_runtime_seconds=_COPY_SECONDS) as original:
+            snapshot_id = (await original.snapshot(expires_in_seconds=3600)).snapshot_id
     job.record.problems += original.result.problems
     if charge := original.result.charge:
         job.record.notices.append(f"Reading {source} took another {charge.compute_minutes} min.")
@@ -100,7 +102,13 @@ async def _copy_from(source: str, job: jobs.Job) -> None:
     finally:
         with contextlib.suppress(ExecServiceError):
             await gateway.snapshots.delete(USER, snapshot_id)
-    job.record.outcome = "The files are copied."
+    job.record.outcome = _outcome(job, "copied")
+
+
+def _outcome(job: jobs.Job, done: str) -> str:
+    if job.record.problems:
+        return f"The files may not all be {done}. See the warnings."
+    return f"The files are {done}."
 
 
 async def _has_files(thread_id: str) -> bool:

@@ -96,7 +96,7 @@ async def finish_kept(thread_id: str, environment_id: str) -> ResponseReturnValu
         job.record.state = "saving"
         options = form.model_dump(exclude_unset=True)
         job.record.add_result(await gateway.finish_turn(USER, thread_id, environment_id, **options))
-        job.record.outcome = "Done."
+        job.record.outcome = "Done, with warnings." if job.record.problems else "Done."
 
     title = f"{'Store' if form.persist_outputs else 'Discard'} the results that were waiting"
     return (await jobs.start(thread_id, title, finish)).record.model_dump(mode="json"), 202

@@ -39,7 +39,9 @@ def test_a_long_token_is_hidden_to_its_end_and_an_errors_name_is_no_secret():
     assert redact("KeyError: 'price'", 100) == "KeyError: 'price'"
 
 
-@pytest.mark.parametrize("value", ["Q" * 20_000, "QQQQ QQ\n" * 300, "Q".join(map(str, range(700)))], ids=len)
+@pytest.mark.parametrize(
+    "value", ["Q" * 20_000, "QQQQ QQ\n" * 300, "Q".join(map(str, range(700)))], ids=len
+)
 def test_no_part_of_a_variable_is_shown_however_long_it_is(value):
     known = KnownValues([value])
     for text in (value, f"a {value} b", f"{'x ' * 1900}{value}{' x' * 1900}"):

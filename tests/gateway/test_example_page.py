@@ -261,6 +261,9 @@ def test_plots_and_previews_are_shown_and_run_no_script_on_the_page(user):
     )
     expect(user.stdout).to_have_text("42")
     expect(user.card.frame_locator("iframe").get_by_role("heading")).to_have_text("Table")
+    fetch = "url => fetch(url, {mode: 'no-cors'}).then(() => 'loaded', () => 'refused')"
+    heading = user.card.frame_locator("iframe").get_by_role("heading")
+    assert heading.evaluate(f"(_, url) => ({fetch})(url)", user.page.url) == "refused"
     user.click("View /workspace/plot.svg")
     expect(images := user.page.locator("img")).to_have_count(3)
     for image in images.all():
@@ -320,7 +323,8 @@ def test_results_past_a_limit_can_be_finished_in_each_way(user, choice, stored):
     user.look("kept")
     expect(user.cards).to_have_count(1)
     user.begin(choice)
-    expect(user.status).to_have_text("Done. Billed 1 min.")
+    done = "Done, with warnings." if choice == "Store what fits" else "Done."
+    expect(user.status).to_have_text(f"{done} Billed 1 min.")
     expect(user.page.locator("#kept")).to_be_empty()
     user.expect_files(*stored)
 

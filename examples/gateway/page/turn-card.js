@@ -73,13 +73,16 @@ const preview = (url) => [
   node("iframe", { title: "Preview", sandbox: "allow-scripts allow-same-origin allow-forms", src: url }),
 ];
 
-// User code wrote these. An image runs no script, and this frame has no origin.
+const LOAD_NOTHING = `<meta http-equiv="Content-Security-Policy"
+  content="default-src 'none'; img-src data:; style-src 'unsafe-inline'">`;
+
+// User code wrote these. If they ran scripts or loaded URLs, the browser would be their way past the egress policy.
 function display({ png_base64, jpeg_base64, svg, html, text, markdown, latex, json_text }) {
   const src = png_base64 ? `data:image/png;base64,${png_base64}`
     : jpeg_base64 ? `data:image/jpeg;base64,${jpeg_base64}`
     : svg && `data:image/svg+xml,${encodeURIComponent(svg)}`;
   if (src) return node("img", { src, alt: text ?? "A plot" });
-  if (html) return node("iframe", { title: "A result of the cell", sandbox: "allow-scripts", srcdoc: html });
+  if (html) return node("iframe", { title: "A result of the cell", sandbox: "", srcdoc: LOAD_NOTHING + html });
   return node("pre", { tabIndex: 0 }, markdown ?? latex ?? json_text ?? text);
 }
 
