@@ -5,7 +5,7 @@ from __future__ import annotations
 import contextlib
 import os
 import stat
-from collections.abc import Callable, Generator
+from collections.abc import Callable, Generator, Iterator
 
 from gateway_client.contract.paths import MAX_PATH_BYTES
 from runtime.agent import confine
@@ -18,11 +18,19 @@ _MAX_OPEN_FOLDERS = 64
 
 
 class Entry:
-    """`status` is None for what could not be read. Clear `descend` to pass over a folder."""
+    """`status` is None for what could not be read. Clear `descend` to pass over a folder.
 
-    __slots__ = ("descend", "directory", "name", "path", "status")
+    Set a folder's `keeps` to pass over some of its regular files, which then cost no `stat`. It
+    gets the folder's descriptor and a file's name.
+    """
 
-    def __init__(self, directory: int, name: str, path: str, status: os.stat_result | None) -> None:
+    __slots__ = ("depth", "descend", "directory", "keeps", "name", "path", "status")
+
+    def __init__(
+        self, directory: int, name: str, path: str, status: os.stat_result | None, depth: int = 0
+    ) -> None:
+        self.depth = depth
+        self.keeps: Callable[[int, str], object] | None = None
         self.directory = directory
         self.name = name
         self.path = path
@@ -36,6 +44,7 @@ class _Folder:
         self.path = entry.path
         self.name = entry.name
         self.status = entry.status
+        self.depth = entry.depth
         self.relock = False
         mode = stat.S_IMODE(entry.status.st_mode)
         if locked != REPORT and mode & 0o500 != 0o500:
@@ -43,21 +52,28 @@ class _Folder:
             self.relock = locked == UNLOCK_BRIEFLY
         self.fd = confine.open_folder(entry.directory, entry.name)
         try:
-            self.names = iter(sorted(os.listdir(self.fd)))
+            self.names = (
+                self._kept(entry.keeps) if entry.keeps else iter(sorted(os.listdir(self.fd)))
+            )
         except OSError:
             self.leave()
             raise
+
+    def _kept(self, keeps: Callable[[int, str], object]) -> Iterator[str]:
+        with os.scandir(self.fd) as entries:
+            is_file = {each.name: each.is_file(follow_symlinks=False) for each in entries}
+        return (name for name in sorted(is_file) if not is_file[name] or keeps(self.fd, name))
 
     def next_entry(self) -> Entry | None:
         for name in self.names:
             # A path past the limit is of no use, and would make deep trees cost quadratic memory.
             path = self.path if len(self.path) > MAX_PATH_BYTES else f"{self.path}/{name}"
             try:
-                return Entry(self.fd, name, path, os.lstat(name, dir_fd=self.fd))
+                return Entry(self.fd, name, path, os.lstat(name, dir_fd=self.fd), self.depth + 1)
             except FileNotFoundError:
                 continue
             except OSError:
-                return Entry(self.fd, name, path, None)
+                return Entry(self.fd, name, path, None, self.depth + 1)
         return None
 
     def close(self) -> None:

@@ -1,9 +1,18 @@
+import re
+
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
 from gateway_client.contract.errors import InvalidRequest
-from runtime.agent.files.globs import Glob
+from runtime.agent.files.globs import parse
+
+
+def matches(pattern, names):
+    glob = parse(pattern)
+    for name in names[:-1]:
+        glob = glob and glob.below(name)
+    return bool(glob and glob.matches(names[-1]))
 
 
 @pytest.mark.parametrize(
@@ -17,21 +26,21 @@ from runtime.agent.files.globs import Glob
     ],
 )
 def test_patterns(pattern, matching, others):
-    glob = Glob(pattern)
-    assert [path for path in matching + others if glob.matches(path.split("/"))] == matching
+    assert [path for path in matching + others if matches(pattern, path.split("/"))] == matching
 
 
 @given(
     st.lists(st.sampled_from(["a", "b", "*", "**"]), min_size=1, max_size=4),
     st.lists(st.sampled_from("ab"), min_size=1, max_size=4),
 )
-def test_no_folder_above_a_match_is_passed_over(parts, names):
-    glob = Glob("/".join(parts))
-    if glob.matches(names):
-        assert all(glob.may_match_below(names[:depth]) for depth in range(len(names)))
+def test_a_match_agrees_with_a_regular_expression(parts, names):
+    forms = {"*": "./", "**": "(./)*"}
+    last = {"*": "./", "**": "(./)+"}.get(parts[-1], f"{parts[-1]}/")
+    expression = "".join(forms.get(part, f"{part}/") for part in parts[:-1]) + last
+    assert matches("/".join(parts), names) == bool(re.fullmatch(expression, "/".join(names) + "/"))
 
 
 @pytest.mark.parametrize("pattern", ["../*", "{a,b}" * 40])
 def test_escapes_and_explosions_are_refused(pattern):
     with pytest.raises(InvalidRequest, match="pattern"):
-        Glob(pattern)
+        parse(pattern)

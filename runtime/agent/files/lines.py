@@ -9,7 +9,7 @@ import re
 from collections.abc import Iterator
 
 _SHOWN_CHARACTERS = 1000
-_SAMPLE_BYTES = 8192
+SAMPLE_BYTES = 8192
 # A longer line is searched in windows. Each repeats the end of the one before, and the first half
 # of that is only context for `^`, `\b` and lookbehind.
 _WINDOW_CHARACTERS = 16 * 2**20
@@ -46,7 +46,7 @@ class LineSearch:
         Unsearchable may come after some matches.
         """
         with open(fd, encoding="utf-8-sig", errors="replace", newline="\n") as file:
-            _require_text(os.pread(fd, _SAMPLE_BYTES, 0))
+            _require_text(os.pread(fd, SAMPLE_BYTES, 0))
             number, is_complete = 0, True
             while piece := file.readline(self._window):
                 number += 1

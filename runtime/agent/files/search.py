@@ -8,11 +8,14 @@ import re
 import signal
 import stat
 from collections.abc import Callable, Iterator
+from functools import partial
 
 from gateway_client.contract import errors, paths
 from runtime.agent import confine, linux, processes, walk
+from runtime.agent.files import globs
 from runtime.agent.files.globs import Glob
 from runtime.agent.files.lines import Binary, LineSearch, Unsearchable
+from runtime.agent.files.sieve import Sieve
 from runtime.agent.files.tools import MAX_LISTING_CHARACTERS
 from runtime.agent.loop import Event, Loop
 from runtime.agent.pipes import Head, Output
@@ -130,7 +133,7 @@ def _by_name(view: confine.View, call: files.Search, skipped: Skipped) -> Iterat
     prefix = call.path.rstrip("/") + "/"
     if call.pattern.startswith("/") and not call.pattern.startswith(prefix):
         raise errors.InvalidRequest(f"pattern: must be relative to {call.path}, or begin with it")
-    for entry in _find(view, call.path, Glob(call.pattern.removeprefix(prefix)), skipped):
+    for entry in _find(view, call.path, globs.parse(call.pattern.removeprefix(prefix)), skipped):
         yield paths.escape_path(entry.path)
 
 
@@ -141,7 +144,10 @@ def _by_content(view: confine.View, call: files.Search, skipped: Skipped) -> Ite
         lines = LineSearch(call.pattern, call.regex)
     except (re.error, OverflowError, RecursionError) as error:
         raise errors.InvalidRequest(f"pattern: not a regular expression: {error}") from None
-    for entry in _find(view, call.path, Glob(glob if "/" in glob else f"**/{glob}"), skipped):
+    wanted = globs.parse(glob if "/" in glob else f"**/{glob}")
+    for entry in _find(
+        view, call.path, wanted, skipped, Sieve(call.pattern, call.regex).may_matter
+    ):
         try:
             yield from _grep_file(view, entry, lines)
         except (OSError, Unsearchable):
@@ -150,20 +156,46 @@ def _by_content(view: confine.View, call: files.Search, skipped: Skipped) -> Ite
             skipped.binary.add(entry.path)
 
 
-def _find(view: confine.View, path: str, wanted: Glob, skipped: Skipped) -> Iterator[walk.Entry]:
-    """Everything but folders that matches. `path` itself may be a file."""
+def _find(
+    view: confine.View,
+    path: str,
+    wanted: Glob,
+    skipped: Skipped,
+    may_matter: Callable[[int, str], bool] = lambda *_: True,
+) -> Iterator[walk.Entry]:
+    """Everything but folders that matches. `path` itself may be a file.
+
+    `may_matter` can rule a regular file out, by its folder's descriptor and its name.
+    """
+
+    def keeps(glob: Glob, directory: int, name: str) -> bool:
+        return glob.matches(paths.escape_name(name)) and may_matter(directory, name)
+
     real, path = view.resolve(path), path.rstrip("/")
+    # For each folder from `path` down to the present one: its name, and what is left of the glob.
+    names: list[str] = []
+    left: list[Glob] = []
     for entry in walk.walk(real, path, view=view):
-        names = paths.escape_path(entry.path[len(path) :]).split("/")[1:]
         is_system = real == "/" and entry.path[len(path) :] in confine.SYSTEM_ROOTS
         if is_system or not view.shows(entry.path):
             entry.descend = False
-        elif entry.status is None:
+            continue
+        if entry.status is None:
             skipped.unreadable.add(entry.path)
-        elif entry.descend:
-            entry.descend = wanted.may_match_below(names)
-        elif wanted.matches(names or [path.rpartition("/")[2]]):
-            yield entry
+            continue
+        del names[entry.depth :], left[entry.depth :]
+        name = paths.escape_name(entry.name if left else path.rpartition("/")[2])
+        if not entry.descend:
+            if (left[-1] if left else wanted).matches(name):
+                # The walk's own path stops growing at the limit for a tool's path.
+                entry.path = "/".join([*names, entry.name]) if names else path
+                yield entry
+        elif inside := left[-1].below(name) if left else wanted:
+            names.append(entry.name if names else path)
+            left.append(inside)
+            entry.keeps = may_matter if inside.matches_any else partial(keeps, inside)
+        else:
+            entry.descend = False
 
 
 def _grep_file(view: confine.View, entry: walk.Entry, lines: LineSearch) -> Iterator[object]:
