@@ -21,12 +21,15 @@ class Pool:
     slot: BackendSlot
     requirements: Requirements
     configured_min_idle: int
-    configured_max_idle: int
+    configured_max_idle: int | None
     ttl: timedelta
     idle_timeout: timedelta
     enabled: bool = True
     resized_min_idle: int | None = None
     """The size that an operator has set in place of the configured one."""
+    demand: int = 0
+    """The size of its latest burst of creates, until `demand_until`."""
+    demand_until: datetime | None = None
     generation: int = 0
     is_generation_current: bool = False
     """False while the image's fingerprint is unknown. Then no sandbox is started or claimed."""
@@ -46,13 +49,29 @@ class Pool:
 
     @property
     def min_idle(self) -> int:
-        """How many warm sandboxes it is filled to."""
+        """How many warm sandboxes it always has."""
         return self.configured_min_idle if self.resized_min_idle is None else self.resized_min_idle
 
     @property
     def max_idle(self) -> int:
         """Sandboxes beyond this many are removed at once."""
-        return self.configured_max_idle if self.resized_min_idle is None else self.resized_min_idle
+        if self.resized_min_idle is not None:
+            return self.resized_min_idle
+        if self.configured_max_idle is not None:
+            return self.configured_max_idle
+        # A pool of size 0 is one that the operator does not want filled.
+        return max(self.min_idle + 1, self.demand if self.min_idle else 0)
+
+    def wanted(self, now: datetime) -> int:
+        """How many warm sandboxes it is filled to, as far as the limits allow."""
+        is_in_demand = self.min_idle and self.demand_until and now < self.demand_until
+        return max(self.min_idle, min(self.demand, self.max_idle) if is_in_demand else 0)
+
+    def note_burst(self, size: int, now: datetime) -> None:
+        """Be ready for another such burst. One of less than half the size changes nothing."""
+        earlier = self.demand if self.demand_until and now < self.demand_until else 0
+        if 2 * size >= earlier:
+            self.demand, self.demand_until = max(size, earlier), now + self.idle_timeout
 
     @property
     def is_required(self) -> bool:
@@ -125,7 +144,7 @@ def pools_for(
             slot,
             requirements,
             each.min_idle,
-            each.min_idle + 1 if each.max_idle is None else each.max_idle,
+            each.max_idle,
             timedelta(seconds=each.warm_ttl_seconds or settings.default_warm_ttl_seconds),
             timedelta(seconds=each.idle_timeout_seconds),
         )

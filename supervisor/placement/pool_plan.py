@@ -38,7 +38,7 @@ def plan(
     turns = [
         (place, pool)
         for pool, sandboxes in usable.items()
-        for place in range(min(max(pool.min_idle, len(sandboxes)), pool.slot.capacity + 1))
+        for place in range(min(max(pool.wanted(now), len(sandboxes)), pool.slot.capacity + 1))
     ]
     # A place beyond a pool's minimum comes after every other pool's minimum.
     for place, pool in sorted(turns, key=lambda turn: (turn[0] >= turn[1].min_idle, turn[0])):
@@ -48,6 +48,8 @@ def plan(
                 result.shortages[pool] = limit
         elif place < len(usable[pool]):
             held.append(usable[pool][place])
+        elif place >= pool.min_idle and any(each.state == State.CREATING for each in here):
+            continue  # Growing would take CPU from the very burst that asks for it.
         elif warming < _WARMING_AT_ONCE and _may_start(pool, now):
             kept = [warm for sandboxes in usable.values() for warm in sandboxes]
             gpus = free_gpus(pool.slot, here + kept)[: pool.requirements.gpus]
@@ -76,7 +78,7 @@ def _usable_sandboxes(
     return [
         warm
         for place, warm in enumerate(fresh[: pool.max_idle])
-        if place < pool.min_idle or now - warm.created_at < pool.idle_timeout
+        if place < pool.wanted(now) or now - warm.created_at < pool.idle_timeout
     ]
 
 

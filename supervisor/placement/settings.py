@@ -24,10 +24,11 @@ class PoolSettings(Settings):
     min_idle: int = Field(default=1, ge=0)
     """The pool is filled up to this many warm sandboxes."""
     max_idle: int | None = Field(default=None, ge=0)
-    """Warm sandboxes beyond this many are removed at once. Unset, it is `min_idle` plus one."""
+    """After a burst of creates, the pool grows to the size of that burst, but not past this. Unset,
+    only the limits of all pools apply."""
     warm_ttl_seconds: Seconds | None = None
     idle_timeout_seconds: Seconds = 600
-    """Warm sandboxes beyond `min_idle` are removed at this age."""
+    """How long a pool stays grown after a burst."""
 
     @model_validator(mode="after")
     def _check_order(self) -> Self:

@@ -3,7 +3,7 @@
 import hashlib
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field
-from datetime import datetime
+from datetime import datetime, timedelta
 from importlib.metadata import version
 from typing import Protocol
 
@@ -28,6 +28,8 @@ from supervisor.store import environments, pools
 from supervisor.store.database import Database, Transaction
 
 _VERSION = version("k8s-exec-service-mcp")
+_STARTING = (State.CREATING, State.WARM_BINDING)
+_BURST = timedelta(seconds=5)
 _REFILLS = Counter("exec_service_warm_pool_refill", "Warm sandboxes started.", ["status"])
 
 log = structlog.get_logger()
@@ -236,6 +238,8 @@ class WarmPools:
         """Update the pool's statistics, and wake `wait_for_work` if there may be work."""
         if before.state in states.WARM or after.state in states.FINISHED:
             self._has_work.set()
+        if before.state in _STARTING and _could_claim(before):
+            self._note_start(before)
         pool = self.by_key.get(after.warm_pool_key or "")
         if pool is None or before.state not in states.WARM:
             return
@@ -252,13 +256,36 @@ class WarmPools:
             if after.error and before.state == State.WARMING:
                 _REFILLS.labels("error").inc()
 
+    def _note_start(self, started: EnvironmentRow) -> None:
+        """Creates that start side by side are a burst, which the pool should meet next time."""
+        key = _pool_key_of(started)
+        burst = [
+            row
+            for row in self.registry.rows()
+            if abs(row.created_at - started.created_at) <= _BURST and _could_claim(row)
+            if _pool_key_of(row) == key
+        ]
+        if pool := self.by_key.get(key):
+            if any(row.state in _STARTING for row in burst):
+                pool.note_burst(len(burst), self.clock())
+            if pool.wanted(self.clock()) > pool.min_idle:
+                self._has_work.set()
+
+
+def _could_claim(row: EnvironmentRow) -> bool:
+    return bool(row.user_id) and not (row.workdir_id or row.snapshot_id)
+
+
+def _pool_key_of(row: EnvironmentRow) -> str:
+    return f"{row.backend_type}/{row.backend_id}/{row.resource_class}/{row.image}"
+
 
 def _row(pool: Pool) -> dict[str, object]:
     return {
         "pool_key": pool.key,
         **pool.requirements.columns_on(pool.slot.backend),
         "min_idle": pool.configured_min_idle,
-        "max_idle": pool.configured_max_idle,
+        "max_idle": pool.max_idle,
         "warm_ttl_seconds": pool.ttl.total_seconds(),
         "idle_timeout_seconds": pool.idle_timeout.total_seconds(),
     }

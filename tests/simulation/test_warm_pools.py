@@ -156,3 +156,20 @@ async def test_a_drained_pool_stays_empty_across_a_restart(world, autojump_clock
         await world.plane.pools.refill(*world.plane.pools)
     await trio.sleep(30)
     assert world.backend.sandboxes == {}
+
+
+async def test_a_pool_grows_to_a_burst_within_its_limits_and_shrinks_again(world, autojump_clock):
+    limits = {"max_warm_envs_global": 4, "warm_pool_reserved_capacity_ratio": 1}
+    await filled(world, warm_pools=limits, local={"max_global_envs": 20})
+    for user in "abc":
+        await world.destroy(await world.create(user))
+    await trio.sleep(30)
+    assert len(world.warm_ids) == 1, "one after another is no burst"
+    for users, warm in (("abc", 3), ("abcdef", 4)):
+        for env in await at_once(*map(world.create, users)):
+            await world.destroy(env)
+        await trio.sleep(30)
+        assert len(world.warm_ids) == warm
+    assert world.reason_code == "ok"
+    await trio.sleep(700)
+    assert len(world.warm_ids) == 1
