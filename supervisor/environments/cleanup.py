@@ -9,7 +9,7 @@ from pydantic import Field
 
 from gateway_client.contract.admin.environments import CleanupReport
 from gateway_client.contract.environments import State
-from gateway_client.contract.errors import BackendUnavailable
+from gateway_client.contract.errors import BackendUnavailable, DatabaseUnavailable
 from runtime.settings import Seconds, Settings
 from supervisor.environments.mailbox import FreeSandbox, RetryUpload
 from supervisor.environments.reaper import Reaper
@@ -67,7 +67,10 @@ class Cleaner:
             except BackendUnavailable:
                 continue
             for sandbox_id in sorted(found):
-                environment = self.registry.get(sandbox_id)
+                try:
+                    environment = await self.registry.find(sandbox_id)
+                except DatabaseUnavailable:
+                    continue
                 if environment and environment.stored_row.is_on_disk and not dry_run:
                     environment.mailbox.post(FreeSandbox())
                 if environment or self.reaper.knows(sandbox_id):

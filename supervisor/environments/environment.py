@@ -16,7 +16,16 @@ from runtime.backends.connection import SandboxLost
 from runtime.backends.sandbox import Sandbox
 from runtime.concurrency.future import Future
 from runtime.concurrency.nurseries import cancel_when
-from supervisor.environments.mailbox import Idle, Mailbox, Message, RetryUpload, Stop
+from supervisor.environments.mailbox import (
+    FreeSandbox,
+    Idle,
+    Mailbox,
+    Message,
+    Pause,
+    Resume,
+    RetryUpload,
+    Stop,
+)
 from supervisor.environments.tools.calls import Calls
 from supervisor.environments.tools.dispatch import SandboxTools
 from supervisor.environments.tools.event_log import EventLog
@@ -174,6 +183,16 @@ class Environment:
         """Whether it is exempt from the idle timeout, as every sandbox of E2B's API is."""
         is_of_e2b = self.stored_row.labels != self.stored_row.callers_labels
         return is_of_e2b or bool(self.tools and self.tools.file_sync.keep_when_idle)
+
+    @property
+    def needs_task(self) -> bool:
+        """False once it has finished, and while it is paused on disk with nothing to do."""
+        row = self.stored_row
+        if not row.is_on_disk:
+            return row.state not in states.FINISHED
+        assert row.pause_expires_at
+        has_expired = row.pause_expires_at <= self._clock()
+        return has_expired or bool(self.mailbox.pending(FreeSandbox, Pause, Resume, Stop))
 
     def is_idle_since(self, cutoff: datetime) -> bool:
         """Whether it accepts calls, and has had no work since `cutoff`."""

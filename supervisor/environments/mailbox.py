@@ -119,10 +119,13 @@ class Mailbox:
     def __init__(self) -> None:
         self._messages: list[Message] = []
         self._waiters = trio.lowlevel.ParkingLot()
+        self.on_post: Callable[[], object] = lambda: None
+        """It starts the task of an environment that has none."""
 
     def post(self, message: Message) -> Future[None]:
         """Add a message, and return its reply. This never waits."""
         self._messages.append(message)
+        self.on_post()
         self.wake()
         return message.reply
 

@@ -176,14 +176,14 @@ class ResourceManager:
 
     async def live(self, environment_id: str) -> Environment:
         """Return the environment, or raise EnvironmentNotRunning if it has finished."""
-        if environment := self._registry.get(environment_id):
+        if environment := await self._registry.find(environment_id):
             return environment
         raise not_running(await self.get(environment_id))
 
     async def destroy(self, environment_id: str, stop: StopOptions) -> DestroyEnvironmentResponse:
         """Stop the environment, and return its results and usage. It may have finished already."""
         try:
-            if environment := self._registry.get(environment_id):
+            if environment := await self._registry.find(environment_id):
                 environment.stored_row.require_publishing_for(stop.options.output_paths)
                 if environment.state in states.WARM:
                     write, now = self._database.write, self._clock()
@@ -239,7 +239,7 @@ class ResourceManager:
         attempt = partial(self._admit, spec, may_claim)
         admitted = admitted or await self._queue.admit(spec, caller, attempt)
         admitted = await self.once_started(admitted)
-        environment = self._registry.get(admitted.row.environment_id)
+        environment = await self._registry.find(admitted.row.environment_id)
         if environment and admitted.how == "joined":
             await self._join(environment, spec, caller)
             return replace(admitted, row=environment.row)

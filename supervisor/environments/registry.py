@@ -1,12 +1,20 @@
-"""Holds an Environment for every unfinished row, and runs a task for each."""
+"""Holds an Environment for every unfinished row, and runs a task for each.
 
+One that is paused on disk is *dormant* while it has nothing to do: it has no task, and is in memory
+only while a caller holds it. A message or its expiry gives it a task again.
+"""
+
+import contextlib
+from collections import Counter
 from collections.abc import Awaitable, Callable, Iterator
 from functools import partial
+from weakref import WeakValueDictionary
 
 import structlog
 import trio
 
 from gateway_client.contract.environments import State
+from gateway_client.contract.errors import DatabaseUnavailable
 from runtime.backends.base import Backend
 from runtime.concurrency.future import Future
 from supervisor.environments import reporting
@@ -19,14 +27,16 @@ from supervisor.environments.tools import event_log
 from supervisor.environments.unknown_sandboxes import set_aside_if_used
 from supervisor.model import states
 from supervisor.model.rows import EnvironmentRow
-from supervisor.store import environments
+from supervisor.store import environments, pauses
 
 _SKILLS_SECONDS = 15
+# Expiries follow the wall clock, which can be set.
+_RECHECK_SECONDS, _RETRY_SECONDS = 60, 1
 _MAY_RUN_CODE = (State.CREATING, State.WARM_BINDING, State.RESUMING, State.RUNNING)
 
 
 class Registry:
-    """`run_task` runs one environment's task, with restarts, until it has finished."""
+    """`run_task` runs one environment's task, with restarts, for as long as it needs one."""
 
     def __init__(
         self, services: Services, reaper: Reaper, run_task: Callable[[Environment], Awaitable[None]]
@@ -35,6 +45,9 @@ class Registry:
         self._reaper = reaper
         self._run_task = run_task
         self._live: dict[str, Environment] = {}
+        self._dormant = WeakValueDictionary[str, Environment]()
+        self._became_dormant = trio.Event()
+        self.dormant_counts = Counter[pauses.Kind]()
         self._nursery: trio.Nursery | None = None
         self.observers: list[Observer] = [reporting.log_change, reporting.count_change]
 
@@ -42,18 +55,36 @@ class Registry:
         return iter(list(self._live.values()))
 
     def get(self, environment_id: str) -> Environment | None:
-        """None if it is unknown, or its task has ended."""
+        """None unless it has a task. For one that may be paused, use `find`."""
         return self._live.get(environment_id)
 
+    async def find(self, environment_id: str) -> Environment | None:
+        """Like `get`, but it also loads a dormant one."""
+
+        def in_memory() -> Environment | None:
+            return self._live.get(environment_id) or self._dormant.get(environment_id)
+
+        database = self._services.database
+        if in_memory() or not await database.read(pauses.is_on_disk, environment_id):
+            return in_memory()
+        # Not `read`: its snapshot could be older than a task that has come and gone.
+        row, launch, _ = await database.write(environments.load, environment_id)
+        if in_memory() or not row.is_on_disk:
+            return in_memory()
+        environment = self._dormant[environment_id] = self._new(row)
+        environment.launch = launch
+        return environment
+
     def rows(self) -> list[EnvironmentRow]:
-        """The stored row of each unfinished environment."""
+        """The stored row of each unfinished environment that is not dormant."""
         return [each.stored_row for each in self if each.state not in states.FINISHED]
 
     async def recover(self) -> None:
         """Load what the last daemon left. Call this before any request is served."""
         database = self._services.database
         await database.write(environments.stop_those_without_variables)
-        for row in await database.read(environments.unfinished):
+        self.dormant_counts = await database.read(pauses.count_on_disk)
+        for row in await database.read(environments.unfinished_but_on_disk):
             self._enter(row)
 
     async def rescue(self, backend: Backend, sandbox_id: str) -> bool:
@@ -69,7 +100,7 @@ class Registry:
                 nursery.start_soon(self._run_one, environment, name="environment")
             self._nursery = nursery
             try:
-                await trio.sleep_forever()
+                await self._wake_at_expiries()
             finally:
                 self._nursery = None
 
@@ -103,12 +134,38 @@ class Registry:
             await self._services.database.write(environments.save_activity, rows)
         await event_log.save(self._services.database, (each.events for each in self))
 
-    def _enter(self, row: EnvironmentRow) -> Environment:
+    def _new(self, row: EnvironmentRow) -> Environment:
         environment = Environment(row, self._services.clock, self._observe)
-        self._live[row.environment_id] = environment
+        environment.mailbox.on_post = partial(self._wake, environment)
+        return environment
+
+    def _enter(self, row: EnvironmentRow) -> Environment:
+        self._start(environment := self._new(row))
+        return environment
+
+    def _start(self, environment: Environment) -> None:
+        self._live[environment.stored_row.environment_id] = environment
         if self._nursery:
             self._nursery.start_soon(self._run_one, environment, name="environment")
-        return environment
+
+    def _wake(self, environment: Environment) -> None:
+        if self._dormant.pop(environment.stored_row.environment_id, None):
+            self.dormant_counts[pauses.Kind.of(environment.stored_row)] -= 1
+            self._start(environment)
+
+    async def _wake_at_expiries(self) -> None:
+        database, clock = self._services.database, self._services.clock
+        while True:
+            self._became_dormant, seconds = trio.Event(), float(_RETRY_SECONDS)
+            with contextlib.suppress(DatabaseUnavailable):
+                expired, following = await database.read(pauses.expiries_on_disk, clock())
+                for environment_id in expired:
+                    if environment := await self.find(environment_id):
+                        self._wake(environment)
+                left = (following - clock()).total_seconds() if following else _RECHECK_SECONDS
+                seconds = min(max(left, 0), _RECHECK_SECONDS)
+            with trio.move_on_after(seconds):
+                await self._became_dormant.wait()
 
     def _observe(self, before: EnvironmentRow, after: EnvironmentRow) -> None:
         for observer in self.observers:
@@ -120,9 +177,15 @@ class Registry:
         structlog.contextvars.bind_contextvars(environment_id=row.environment_id)
         # A recovered row may be from a backup, and say "never started" of a sandbox that was used.
         may_be_used = not row.started_at and not environment.mailbox.pending(Start)
-        await self._run_task(environment)
-        await event_log.save(self._services.database, [environment.events])
+        while environment.needs_task:
+            await self._run_task(environment)
+            await event_log.save(self._services.database, [environment.events])
         del self._live[row.environment_id]
+        if environment.stored_row.is_on_disk:
+            self._dormant[row.environment_id] = environment
+            self.dormant_counts[pauses.Kind.of(row)] += 1
+            self._became_dormant.set()
+            return
         backend = self._services.fleet[row.backend_id].backend
         self._reaper.add(backend, row.environment_id, self.rescue if may_be_used else None)
 

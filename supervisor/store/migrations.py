@@ -338,6 +338,8 @@ ALTER TABLE exec_environments ADD COLUMN processes_kept BOOLEAN NOT NULL DEFAULT
 ALTER TABLE exec_environments ADD COLUMN snapshot_id TEXT;
 CREATE INDEX idx_exec_env_snapshot ON exec_environments (snapshot_id)
     WHERE snapshot_id IS NOT NULL AND finished_at IS NULL;
+CREATE INDEX idx_exec_env_on_disk ON exec_environments (state, pause_expires_at)
+    WHERE state = 'PAUSED' AND snapshot_id IS NOT NULL;
 ALTER TABLE exec_pending_usage ADD COLUMN intervals_json TEXT;
 
 CREATE TABLE exec_snapshots (

@@ -1,8 +1,10 @@
 """The statements that pause and resume an environment, and keep its running intervals."""
 
 import json
+from collections import Counter
 from collections.abc import Mapping
 from datetime import datetime
+from typing import NamedTuple
 
 from gateway_client.contract import errors
 from gateway_client.contract.environments import State
@@ -11,6 +13,38 @@ from supervisor.store import environments, usage
 from supervisor.store.database import Transaction
 
 MAX_INTERVALS = 2000
+_ON_DISK = f"FROM exec_environments WHERE {environments.IS_ON_DISK}"
+
+
+class Kind(NamedTuple):
+    """What the counts of environments are grouped by."""
+
+    backend_id: str
+    backend_type: str
+    resource_class: str
+
+    @classmethod
+    def of(cls, row: EnvironmentRow) -> "Kind":
+        return cls(row.backend_id, row.backend_type, row.resource_class)
+
+
+def count_on_disk(transaction: Transaction) -> Counter[Kind]:
+    columns = ", ".join(Kind._fields)
+    rows = transaction.rows(f"SELECT count(*) AS count, {columns} {_ON_DISK} GROUP BY {columns}")
+    return Counter({Kind(*(row[name] for name in Kind._fields)): row["count"] for row in rows})
+
+
+def is_on_disk(transaction: Transaction, environment_id: str) -> bool:
+    return bool(transaction.value(f"SELECT 1 {_ON_DISK} AND environment_id = ?", environment_id))
+
+
+def expiries_on_disk(transaction: Transaction, now: datetime) -> tuple[list[str], datetime | None]:
+    """Those that have expired, and when the next one will."""
+    expired = transaction.column(f"SELECT environment_id {_ON_DISK} AND pause_expires_at <= ?", now)
+    following = transaction.value(
+        f"SELECT min(pause_expires_at) {_ON_DISK} AND pause_expires_at > ?", now
+    )
+    return expired, following and datetime.fromisoformat(following)
 
 
 def require_pausable(transaction: Transaction, row: EnvironmentRow) -> None:

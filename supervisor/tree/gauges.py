@@ -72,6 +72,9 @@ async def refresh(plane: ControlPlane) -> None:
     _STUCK.set(sum(row.state == State.STOPPING_FAILED for row in rows))
     by_class = Counter((row.state, row.backend_type, row.resource_class) for row in rows)
     by_backend = Counter((row.backend_id, row.state) for row in rows)
+    for dormant, number in (+plane.registry.dormant_counts).items():
+        by_class[State.PAUSED, dormant.backend_type, dormant.resource_class] += number
+        by_backend[dormant.backend_id, State.PAUSED] += number
     _ACTIVE.clear()
     for slot in plane.services.fleet:
         backend = (slot.backend.backend_type, slot.backend_id)
@@ -87,6 +90,7 @@ async def refresh(plane: ControlPlane) -> None:
         _ACTIVE.labels(*labels).set(number)
 
     by_kind = Counter(_kind_of_pause(row) for row in rows if row.state == State.PAUSED)
+    by_kind["disk"] += plane.registry.dormant_counts.total()
     for kind in ("frozen", "moving", "disk"):
         _PAUSED.labels(kind).set(by_kind[kind])
     _CACHE_BYTES.set(plane.snapshots.cache.size_bytes)

@@ -270,3 +270,41 @@ async def test_racing_calls_and_restarts_lose_no_file_and_leave_nothing(
     started = [SimpleNamespace(environment_id=each) for each in world.ids_in("STOPPED")]
     assert len(started) % 2 == 1, "a fork has started one child of two"
     assert [results_of(world, each) for each in started] == [[b"result"]] * len(started)
+
+
+@pytest.mark.parametrize("restarts", [False, True])
+async def test_one_on_disk_has_no_task_until_it_is_resumed_or_expires(
+    world, autojump_clock, restarts
+):
+    await start(world)
+    await trio.sleep(1)
+    tasks = trio.lowlevel.current_statistics().tasks_living
+    resumed, expiring, ended = made = [await with_a_file(world) for _ in range(3)]
+    first_paused = trio.current_time()
+    for env in made:
+        await as_ada(
+            world,
+            tools.PAUSE_ENVIRONMENT,
+            environment_id=env.environment_id,
+            expires_in_seconds=100,
+        )
+    await trio.sleep(10)
+    if restarts:
+        await world.restart()
+        await trio.sleep(1)
+    registry = world.plane.registry
+    assert trio.lowlevel.current_statistics().tasks_living == tasks
+    assert (list(registry), registry.dormant_counts.total()) == ([], 3)
+
+    resume = partial(as_ada, world, tools.RESUME_ENVIRONMENT, environment_id=resumed.environment_id)
+    assert [each.state for each in await at_once(resume(), resume())] == ["RUNNING"] * 2
+    assert len((await world.destroy(ended)).artifacts) == 1
+    assert registry.dormant_counts.total() == 1
+    await trio.sleep_until(first_paused + 99)
+    assert (await world.row(expiring)).state == "PAUSED"
+    await trio.sleep(20)
+    assert ((await world.row(expiring)).stop_reason, len(world.usage_of(expiring))) == (
+        "expired",
+        1,
+    )
+    assert registry.dormant_counts.total() == 0

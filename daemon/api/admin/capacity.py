@@ -118,6 +118,7 @@ def _backend(plane: ControlPlane, slot: BackendSlot) -> models.BackendDetail:
     classes = [name for name in catalogue.resource_classes if _runs(catalogue, slot, name)]
     here = (row for row in plane.registry.rows() if row.backend_id == slot.backend_id)
     paused = [row for row in here if row.state == State.PAUSED]
+    dormant = plane.registry.dormant_counts.items()
     return models.BackendDetail(
         backend_id=slot.backend_id,
         backend_type=slot.backend.backend_type,
@@ -127,7 +128,8 @@ def _backend(plane: ControlPlane, slot: BackendSlot) -> models.BackendDetail:
         maintenance=plane.services.fleet.in_maintenance,
         active_envs=len(load.users),
         warm_envs=len(load.warm),
-        paused_envs=len(paused),
+        paused_envs=len(paused)
+        + sum(n for kind, n in dormant if kind.backend_id == slot.backend_id),
         frozen_envs=sum(not row.is_on_disk for row in paused),
         removals_pending=plane.reaper.backlog(slot.backend),
         capacity=slot.capacity,

@@ -45,7 +45,8 @@ async def stats(plane: ControlPlane, _: Call, __: AdminRequest) -> service.Stats
     return service.Stats(
         uptime_seconds=time.monotonic() - plane.started_at,
         maintenance=fleet.in_maintenance,
-        environments=Counter(row.state for row in plane.registry.rows()),
+        environments=Counter(row.state for row in plane.registry.rows())
+        + Counter({State.PAUSED: plane.registry.dormant_counts.total()}),
         waiting=len(plane.queue),
         reserved_cpu=sum(each.cpus for state, each in reserved if state != State.PAUSED),
         reserved_memory_bytes=sum(each.memory_bytes for _, each in reserved),

@@ -13,7 +13,7 @@ from daemon.api.e2b.requests import Service
 from gateway_client.contract import errors
 from gateway_client.contract.auth import Principal
 from supervisor.model.rows import EnvironmentRow
-from supervisor.store import tokens
+from supervisor.store import environments, tokens
 from supervisor.store.database import Transaction
 
 Purpose = Literal["access", "traffic"]
@@ -68,7 +68,8 @@ async def signer_of(
 
     def search(transaction: Transaction, rows: list[EnvironmentRow]) -> tuple[str, bytes] | None:
         keys_of = cache(lambda user: tokens.active_keys(transaction, user, services.clock()))
-        for row in rows:
+        # A signed URL can resume one that is paused.
+        for row in [*rows, *filter(is_sandbox, environments.on_disk(transaction, environment_id))]:
             for key_id in keys_of(row.user_id):
                 token = token_for(service, "access", row.environment_id, key_id)
                 signed = ":".join([*start, token, *filter(None, [expiry])]).encode()

@@ -79,7 +79,7 @@ class SandboxFinder:
 
     async def resume(self, grant: Grant, environment_id: str, caller: Caller) -> str | None:
         """Resume the sandbox if it is paused. Return a notice if it has lost its processes."""
-        environment = self._plane.registry.get(environment_id)
+        environment = await self._plane.registry.find(environment_id)
         if environment is None or environment.state not in (State.PAUSED, State.RESUMING):
             return None
         if grant.gateway and environment.state == State.PAUSED:

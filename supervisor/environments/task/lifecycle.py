@@ -55,24 +55,29 @@ class Lifecycle(Phase):
         self._baseline: Baseline | None = None
 
     async def run(self, is_store_down: Callable[[], object]) -> None:
-        """Return when the environment has finished. `is_store_down` is the latest health check."""
+        """Return when the environment needs no task. `is_store_down` is the latest health check."""
         error: ExecServiceError | None = errors.ComputeUnavailable(
             "the service could not finish this; send the call again"
         )
         try:
             async with trio.open_nursery() as nursery:
                 nursery.start_soon(self._breaker.run, is_store_down)
-                while self._row.state not in states.FINISHED:
+                while self._environment.needs_task:
                     await self._run_next()
                 nursery.cancel_scope.cancel()
             error = None
         finally:
             self._environment.calls = None
-            self._environment.started.settle(error)
-            for start in self._mailbox.pending(mailbox.Start):
-                if start.fork:
-                    start.fork.fail(interrupted())
-            self._mailbox.answer(*self._mailbox.pending(*_ANSWERED_AT_EXIT), error=error)
+            # A message that has just come for one on disk is for its next task.
+            if error or not self._row.is_on_disk:
+                self._answer_all(error)
+
+    def _answer_all(self, error: ExecServiceError | None) -> None:
+        self._environment.started.settle(error)
+        for start in self._mailbox.pending(mailbox.Start):
+            if start.fork:
+                start.fork.fail(interrupted())
+        self._mailbox.answer(*self._mailbox.pending(*_ANSWERED_AT_EXIT), error=error)
 
     async def _run_next(self) -> None:
         """An environment has a new sandbox after each rollback, and each pause on disk."""
@@ -80,13 +85,14 @@ class Lifecycle(Phase):
         if launch is None:
             return
         if self._row.is_on_disk:
-            self._environment.sandbox = self._environment.tools = None
             await Paused(self._services, self._environment, self._snapshots).on_disk()
             return
         if self._row.state == State.RESUMING:
             await self._prepare_to_resume(launch)
         async with background_nursery() as nursery:
             await self._run_sandbox(self._sandbox_for(launch, nursery), launch, stop)
+        if self._row.is_on_disk:
+            self._environment.sandbox = self._environment.tools = None
 
     async def _prepare_to_resume(self, launch: Launch) -> None:
         """The new sandbox has the old one's id. If that cannot be removed, its start fails."""

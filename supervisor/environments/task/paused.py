@@ -58,9 +58,9 @@ class Paused(Phase):
         return self._stop_options
 
     async def on_disk(self) -> None:
-        """Return once it is RESUMING or STOPPING."""
-        while self._row.state == State.PAUSED:
-            await self._step(self._remove_sandbox, self._begin_to_resume)
+        """Return once it is RESUMING or STOPPING, or there is nothing to do."""
+        while self._row.state == State.PAUSED and self._environment.needs_task:
+            await self._step(self._tidy, self._begin_to_resume)
 
     async def _step(
         self, meanwhile: Callable[[], Awaitable[None]], resume: Callable[[Resume], Awaitable[None]]
@@ -134,14 +134,15 @@ class Paused(Phase):
             self._environment.update(await service.database.write(move, self._environment.row))
         self._mailbox.post(FreeSandbox())
 
-    async def _remove_sandbox(self) -> None:
-        """If this fails, the cleanup worker finds the sandbox and asks again."""
-        await self._mailbox.receive(FreeSandbox)
-        with contextlib.suppress(errors.ComputeUnavailable):
-            await self._services.fleet[self._row.backend_id].backend.remove(
-                self._row.environment_id
-            )
-        self._mailbox.answer(*self._mailbox.pending(FreeSandbox))
+    async def _tidy(self) -> None:
+        """If the removal fails, the cleanup worker finds the sandbox and asks again."""
+        if self._mailbox.pending(FreeSandbox):
+            with contextlib.suppress(errors.ComputeUnavailable):
+                await self._services.fleet[self._row.backend_id].backend.remove(
+                    self._row.environment_id
+                )
+            self._mailbox.answer(*self._mailbox.pending(FreeSandbox))
+        await self._mailbox.until(lambda: not self._mailbox.pending(Pause))
 
     async def _thaw(self, sandbox: Sandbox, skills: Projection, message: Resume) -> None:
         def resume(transaction: Transaction, _: object) -> EnvironmentRow:
