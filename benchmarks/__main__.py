@@ -8,7 +8,18 @@ import tempfile
 from collections.abc import AsyncIterator
 from pathlib import Path
 
-from benchmarks import calls, creation, history, load, peers, snapshots, transfers
+from benchmarks import (
+    bursts,
+    calls,
+    creation,
+    history,
+    load,
+    many_files,
+    peers,
+    sleepers,
+    snapshots,
+    transfers,
+)
 from benchmarks.e2b import sdk_commands
 from benchmarks.egress import OPEN_RANGES, proxy_speed
 from benchmarks.exec_call import pod_command_latency
@@ -104,8 +115,35 @@ async def gateway(minio: Minio) -> Verdicts:
 
 async def repository(minio: Minio) -> Verdicts:
     with daemon(minio) as service:
-        await repository_turn(service, minio)
-    yield True  # It has figures, and no target.
+        yield await repository_turn(service, minio, is_kept=False)
+
+
+async def kept_turn(minio: Minio) -> Verdicts:
+    with daemon(minio) as service:
+        yield await repository_turn(service, minio, is_kept=True)
+
+
+async def burst(minio: Minio) -> Verdicts:
+    with daemon(minio, **bursts.SETTINGS) as service, peers.sandboxes(service) as peer:
+        async for is_met in bursts.bursts(service, peer):
+            yield is_met
+
+
+async def searches(minio: Minio) -> Verdicts:
+    with daemon(minio) as service:
+        async for is_met in many_files.searches(service):
+            yield is_met
+
+
+async def storing(minio: Minio) -> Verdicts:
+    with daemon(minio) as service:
+        yield await many_files.storing(service, minio)
+
+
+async def paused(minio: Minio) -> Verdicts:
+    with daemon(minio, **sleepers.SETTINGS) as crowded, daemon(minio) as empty:
+        async for is_met in sleepers.sleepers(crowded, empty):
+            yield is_met
 
 
 async def kubernetes(minio: Minio) -> Verdicts:
@@ -123,6 +161,7 @@ async def kubernetes(minio: Minio) -> Verdicts:
 ON_ONE_HOST = (
     *(beside_peers, files, under_load, with_history, console, features),
     *(interactive, forks, e2b, gateway, repository),
+    *(kept_turn, burst, searches, storing, paused),
 )
 BENCHMARKS = {each.__name__: each for each in (*ON_ONE_HOST, kubernetes)}
 

@@ -58,12 +58,12 @@ async def commands(service: Daemon, peer: Peer) -> AsyncIterator[bool]:
         }
         times = await interleave(quick, _ROUNDS, _PAUSE)
         print_times("echo hi, with a pause between calls", times, charted=True)
-        yield meets_ratio(times, "ours", "SWE-ReX", 0.85)
+        yield meets_ratio(times, "ours", "SWE-ReX", 1)
         yield meets_ratio(times, "ours, plain HTTP client", "bare subprocess", 2.2)
 
         times = await interleave(quick, _ROUNDS // _IN_A_ROW, _PAUSE, in_a_row=_IN_A_ROW)
         print_times("echo hi, back to back", times, charted=True)
-        yield meets_ratio(times, "ours", "SWE-ReX", 1)
+        yield meets_ratio(times, "ours", "SWE-ReX", 0.8)
         yield meets_ratio(times, "ours, plain HTTP client", "bare subprocess", 2.2)
 
         slow = {

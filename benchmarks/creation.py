@@ -64,8 +64,8 @@ async def creation(service: Daemon, peer: Peer | None) -> AsyncIterator[bool]:
     print_times("Create and first command", times, charted=True)
     yield meets_ratio(times, "ours warm", "ours cold", 0.1)
     if peer:
-        yield meets_ratio(times, "ours warm", "llm-sandbox cold", 1 / 15)
-        yield meets_ratio(times, "ours cold", "llm-sandbox cold", 1)
+        yield meets_ratio(times, "ours warm", "llm-sandbox cold", 0.05)
+        yield meets_ratio(times, "ours cold", "llm-sandbox cold", 0.7)
         yield meets_ratio(times, "ours warm, root", "ours warm", 1.5)
         yield meets_ratio(times, "ours cold, root", "llm-sandbox cold", 1)
 

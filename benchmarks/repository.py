@@ -5,9 +5,10 @@ import statistics
 import subprocess
 import tempfile
 import time
+from functools import partial
 from pathlib import Path
 
-from benchmarks.timing import interleave, print_times
+from benchmarks.timing import interleave, meets_ratio, print_times
 from gateway_client.client.environ import objects_from
 from gateway_client.gateway import Gateway
 from tests.harness.billing import prices
@@ -33,7 +34,7 @@ def make_repository(folder: Path) -> None:
         subprocess.run([*git, *step], cwd=folder, check=True)
 
 
-async def repository_turn(service: Daemon, minio: Minio) -> None:
+async def repository_turn(service: Daemon, minio: Minio, is_kept: bool) -> bool:
     objects = objects_from(minio.variables())
     with tempfile.TemporaryDirectory() as scratch:
         folder, packed = Path(scratch), Path(scratch, "repository.tar")
@@ -54,6 +55,19 @@ async def repository_turn(service: Daemon, minio: Minio) -> None:
                 with packed.open("wb") as file:
                     file.writelines(objects.read("tmp/repository.tar"))
                 subprocess.run(["tar", "xf", packed], cwd=target, check=True)
+                return (time.perf_counter() - started) * 1000
+
+        async def kept_turn() -> None:
+            async with gateway.turn("ada", "t1", keep_seconds=600) as turn:
+                assert (await turn.execute("date +%N >> repository/0/0.txt")).exit_code == 0
+            assert not turn.result.problems
+
+        async def git_status() -> float:
+            async with gateway.turn("ada", "t1", keep_seconds=600) as turn:
+                status = partial(turn.execute, "git -C repository --no-optional-locks status")
+                assert (await status()).exit_code == 0
+                started = time.perf_counter()
+                await status()
                 return (time.perf_counter() - started) * 1000
 
         async def turn_that(command: str, archives: int) -> float:
@@ -83,6 +97,15 @@ async def repository_turn(service: Daemon, minio: Minio) -> None:
                     f"{edit}; touch .git/HEAD", 1
                 ),
             }
+            if is_kept:
+                # The index is from another machine, and would have git read every file.
+                async with gateway.turn("ada", "t1", keep_seconds=600) as turn:
+                    await turn.execute("sleep 2; git -C repository status")
+                times = await interleave({"the turn": kept_turn, "git status": git_status}, 9)
+                print_times(
+                    f"A turn that edits one of {_FILES} files, in a kept environment", times
+                )
+                return meets_ratio(times, *times, 5)
             contenders = {**ends, _TAR: tar, _UNTAR: untar}
             times = await interleave(contenders, _ROUNDS, warm_up_rounds=1)
     times = {"its start": starts[len(ends) :], **times}
@@ -90,3 +113,4 @@ async def repository_turn(service: Daemon, minio: Minio) -> None:
     for ours, other in (("its start", _UNTAR), *((each, _TAR) for each in ends)):
         ratio = statistics.median(times[ours]) / statistics.median(times[other])
         print(f"  {ours} / {other}: {ratio:.2f}", flush=True)
+    return True  # It has figures, and no target.

@@ -6,6 +6,7 @@ import statistics
 import tempfile
 import time
 from collections.abc import Awaitable, Callable, Mapping
+from operator import truediv
 
 Contender = Callable[[], Awaitable[float | None]]
 """One that runs in another process returns its own time, in milliseconds."""
@@ -54,12 +55,13 @@ def print_times(title: str, times: Times, *, charted: bool = False) -> None:
 
 def meets_ratio(times: Times, ours: str, other: str, target: float) -> bool:
     ratio = statistics.median(times[ours]) / statistics.median(times[other])
-    return meets(f"{ours} / {other}", ratio, target)
+    low, _, high = statistics.quantiles(map(truediv, times[ours], times[other]), method="inclusive")
+    return meets(f"{ours} / {other}", ratio, target, f"   (middle half {low:.3g} to {high:.3g})")
 
 
-def meets(name: str, value: float, target: float) -> bool:
+def meets(name: str, value: float, target: float, spread: str = "") -> bool:
     verdict = "met" if value <= target else "MISSED"
-    print(f"  {name:<56}{value:9.3f}   at most {target:.3g}: {verdict}", flush=True)
+    print(f"  {name:<56}{value:9.3f}   at most {target:.3g}: {verdict}{spread}", flush=True)
     return value <= target
 
 

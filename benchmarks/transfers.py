@@ -37,9 +37,8 @@ async def transfers(service: Daemon, minio: Minio) -> AsyncIterator[bool]:
         small = list(
             pool.map(lambda n: minio.put(f"/workspace/{n}", os.urandom(4096)), range(1000))
         )
-    access = {"aws_access_key_id": minio.access_key, "aws_secret_access_key": minio.secret_key}
     options = {
-        "client": {"endpoint_url": minio.endpoint, "region_name": "us-east-1", **access},
+        "client": minio.boto3_options,
         "bucket": minio.bucket,
         "folder": str(service.folder),
         "small_keys": [each.object_key for each in small],

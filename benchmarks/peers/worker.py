@@ -66,6 +66,16 @@ async def sandboxes(image: str, socket: str) -> AsyncIterator[Work]:
 
         return create
 
+    async def llm_burst() -> None:
+        def create(_: int) -> None:
+            own = llm | {"client": PodmanClient(base_url=f"unix://{socket}")}
+            opened.append(session := SandboxSession(**own))
+            session.open()
+            llm_command(session)
+
+        with ThreadPoolExecutor(50) as threads:
+            list(threads.map(create, range(50)))
+
     async def llm_command_in_open_session() -> None:
         llm_command(standing)
 
@@ -86,6 +96,7 @@ async def sandboxes(image: str, socket: str) -> AsyncIterator[Work]:
                 "SWE-ReX read": rex_read,
                 "llm-sandbox": llm_command_in_open_session,
                 "llm-sandbox cold": llm_create(**llm),
+                "llm-sandbox burst": llm_burst,
                 "llm-sandbox pooled": llm_create(pool=pool),
                 "rest": rest,
             }
@@ -132,6 +143,25 @@ async def transfers(
         s3.delete_object(Bucket=bucket, Key="large-again")
 
     yield {"rest": rest, "download": download, "upload": upload, "small files": fetch_all}
+
+
+@contextlib.asynccontextmanager
+async def uploads(client: dict[str, str], bucket: str, folder: str) -> AsyncIterator[Work]:
+    import boto3
+    from botocore.config import Config
+
+    s3 = boto3.client("s3", **client, config=Config(max_pool_connections=16))
+
+    async def store_all() -> None:
+        def store(name: str) -> None:
+            with open(f"{folder}/{name}", "rb") as file:
+                s3.put_object(Bucket=bucket, Key=f"{prefix}/{name}", Body=file.read())
+
+        prefix = f"boto3/{time.time_ns()}"
+        with ThreadPoolExecutor(16) as pool:
+            list(pool.map(store, os.listdir(folder)))
+
+    yield {"store": store_all}
 
 
 @contextlib.asynccontextmanager

@@ -67,6 +67,11 @@ class Minio:
         self.process.kill()
         self.process.wait()
 
+    @property
+    def boto3_options(self):
+        access = {"aws_access_key_id": self.access_key, "aws_secret_access_key": self.secret_key}
+        return {"endpoint_url": self.endpoint, "region_name": "us-east-1", **access}
+
     def settings(self, endpoint=None):
         return {
             "object_storage.backend": "s3",
