@@ -85,7 +85,7 @@ async def test_a_flood_of_activity_records_costs_the_daemon_one_record(nursery, 
 
     sandbox, counts = await start(nursery, flood), []
     monkeypatch.setattr(sandbox, "note_commands_started", counts.append)
-    nursery.start_soon(activity.watch, sandbox, lambda: None)
+    nursery.start_soon(activity.watch, sandbox, lambda: None, lambda: None)
     await wait_all_tasks_blocked()
     assert (counts, sandbox.background_count) == ([1000], 1)
 

@@ -14,7 +14,7 @@ from runtime.backends.base import Resources
 from supervisor.model.clock import wall_clock
 from supervisor.model.rows import EnvironmentRow, Launch, StopOptions
 from supervisor.model.states import IllegalTransition
-from supervisor.store import environments, history, usage
+from supervisor.store import environments, history, search, usage
 from supervisor.store.audit import AuditEvent
 from supervisor.store.backups import Backups
 from supervisor.store.database import StorageSettings, open_database
@@ -97,7 +97,7 @@ async def test_a_page_of_stopped_environments_costs_no_more_as_history_grows(dat
     def steps_for_a_page(transaction):
         steps = []
         transaction._connection.set_progress_handler(lambda: bool(steps.append(1)), 1)
-        page = environments.page(transaction, EnvironmentQuery(state=State.STOPPED, limit=2))
+        page = search.page(transaction, EnvironmentQuery(state=State.STOPPED, limit=2))
         transaction._connection.set_progress_handler(None)
         assert len(page) == 3
         return len(steps)
