@@ -197,6 +197,28 @@ async def test_a_rollback_keeps_uploads_that_came_in_unusual_ways(running, kind)
 
 
 @on_sqlite
+async def test_a_rollback_moves_aside_what_is_in_the_way_of_later_uploads(running, kind):
+    uploads = ("folder", "link", "file/inner", "fine/inner")
+    async with running() as gateway:
+        async with gateway.turn("ada", "t1") as turn:
+            await turn.execute("mkdir folder fine; echo old | tee a file folder/f; ln -s a link")
+            snapshot = await turn.snapshot()
+            await turn.execute("rm -r folder file link; echo later > b")
+        for name in uploads:
+            await gateway.storage.put_file("ada", name, b"user", thread_id="t1")
+        async with gateway.turn("ada", "t1") as turn:
+            assert len(await turn.roll_back(snapshot.snapshot_id)) == 4
+            aside = await turn.execute("cd conflict*; cat file folder/f; readlink link")
+            assert aside.stdout == "old\nold\na\n"
+        assert len(turn.result.problems) == 3
+        async with gateway.turn("ada", "t1") as turn:
+            left = await turn.execute(
+                f"cat {' '.join(uploads)} a conflict*/file conflict*/*/f; ls b"
+            )
+        assert left.stdout == "user" * 4 + "old\n" * 3
+
+
+@on_sqlite
 async def test_snapshots_count_as_storage_until_they_or_their_thread_go(
     running, service, kind, monkeypatch
 ):

@@ -16,6 +16,7 @@ from anyio.to_thread import run_sync
 from gateway_client.client import notices
 from gateway_client.client.handles import EnvironmentRef
 from gateway_client.contract import errors, paths
+from gateway_client.contract.archives import conflict_folder
 from gateway_client.contract.environments import InputObject
 from gateway_client.contract.snapshots import Snapshot
 from gateway_client.database import tables
@@ -30,6 +31,13 @@ _NEVER = datetime.min.replace(tzinfo=UTC)
 _FILES = tables.files.c
 # `restore_file` makes an old version current again.
 _ARRIVED_AT = sa.case((_FILES.status == "active", _FILES.updated_at), else_=_FILES.created_at)
+
+# Of the paths on stdin, it prints those that are of the wrong type. A folder's ends in a slash.
+_OBSTACLES = """while IFS= read -r line; do
+  path=${line%/}
+  if [ "$path" = "$line" ]; then [ -d "$path" ]; else [ -e "$path" ] && [ ! -d "$path" ]; fi ||
+    [ -L "$path" ] && printf '%s\\n' "$path"
+done"""
 
 
 def given_now(files: TurnFiles) -> Given:
@@ -83,7 +91,30 @@ class Rollback:
         removed = [path for path in then.read_only if path not in read_only]
         await files.change(environment, added, removed, overwrite=True)
         await self._restore(outside)
-        return await self._copy_in(outside, overwrite=True)
+        try:
+            return await self._copy_in(outside, overwrite=True)
+        except (errors.WrongFileType, errors.FileExists):
+            await self._move_obstacles_aside([e.mount_path for e in await self._stored(outside)])
+            return await self._copy_in(outside, overwrite=True)
+
+    async def _move_obstacles_aside(self, wanted: list[str]) -> None:
+        """The snapshot may have a folder or link where a file must go, or a file for its folder."""
+        compute, conflicts = self.files.compute, conflict_folder()
+        folders = {folder for path in wanted for folder in paths.ancestors(path)[1:]}
+        lines = sorted([*(f"{path}/\n" for path in folders), *(f"{path}\n" for path in wanted)])
+        found = await compute.execute_command(self.environment, _OBSTACLES, stdin="".join(lines))
+        moved: dict[str, str] = {}
+        for path in found.stdout.split("\n")[:-1]:
+            if moved.keys().isdisjoint(paths.ancestors(path)):
+                root = paths.root_of(path)
+                moved[path] = f"{root}/{conflicts}{path.removeprefix(root)}"
+                await compute.move_file(self.environment, path, moved[path])
+        self.problems.extend(
+            notices.truncated(
+                f"{path} is in the way of a later upload, so the snapshot's is kept as {place}"
+                for path, place in moved.items()
+            )
+        )
 
     async def _outside_versions(self, then: Given) -> dict[str, FileRecord]:
         """Return the latest at each path, of those that the snapshot never had.
