@@ -32,16 +32,24 @@ _FORBIDDEN = re.compile(r"[\x00-\x1f\x7f-\x9f\\\ud800-\udfff]")
 _QUOTED = re.compile(r"[^ -$&-~]")
 _ESCAPE = re.compile(rb"%([0-9A-Fa-f]{2})")
 _DOT_SEGMENT = re.compile(r"(?:\A|%2f|%5c)(?:\.|%2e){1,2}(?:\Z|%2f|%5c)", re.IGNORECASE)
+# Most paths have none of this, and so need no look at each segment.
+_UNUSUAL = re.compile(rf"{_FORBIDDEN.pattern[:-1]}%]|/\.{{0,2}}(?:/|\Z)")
 
 
 def is_within(path: str, roots: Iterable[str]) -> bool:
     """Whether `path` is one of `roots` or lies below one."""
-    return any(path == root or path.startswith(root + "/") for root in roots)
+    for root in roots:  # noqa: SIM110 - `any` takes three times as long, for each file of a scan.
+        if path.startswith(root) and path[len(root) : len(root) + 1] in "/":
+            return True
+    return False
 
 
 def ancestors(path: str) -> list[str]:
     """Return the folders above `path`, outermost first, without `/`."""
-    return [path[:index] for index, character in enumerate(path) if character == "/" and index]
+    found, end = [], 0
+    while (end := path.find("/", end + 1)) > 0:
+        found.append(path[:end])
+    return found
 
 
 def root_of(path: str) -> str:
@@ -139,6 +147,8 @@ def check_key_prefix(prefix: str) -> str:
 
 def escape_path(path: str) -> str:
     """Spell a path that a command made so that it passes the rules. Ordinary ones are unchanged."""
+    if not _UNUSUAL.search(path):
+        return path
     return "/".join(map(escape_name, path.split("/")))
 
 
@@ -153,6 +163,8 @@ def _percent_encode(match: re.Match[str]) -> str:
 
 
 def _check_segments(relative: str, max_bytes: int) -> None:
+    if len(relative) * 4 <= max_bytes and not _UNUSUAL.search(f"/{relative}"):
+        return
     if forbidden := _FORBIDDEN.search(relative):
         raise InvalidPath(f"must not hold a backslash or control character: {forbidden[0]!a}")
     if len(relative.encode()) > max_bytes:
@@ -165,5 +177,5 @@ def _check_segments(relative: str, max_bytes: int) -> None:
 
 
 def _check_name_lengths(path: str) -> None:
-    if any(len(name.encode()) > MAX_NAME_BYTES for name in path.split("/")):
+    if max(map(len, path.encode().split(b"/"))) > MAX_NAME_BYTES:
         raise InvalidPath(f"must not have a name longer than {MAX_NAME_BYTES} bytes")

@@ -3,8 +3,11 @@
 import logging
 from collections.abc import Iterable, Mapping
 
+import sqlalchemy as sa
+
 from gateway_client.contract import errors, paths
 from gateway_client.contract.environments import MAX_INPUT_OBJECTS, InputArchive, InputObject
+from gateway_client.database.tables import files
 from gateway_client.storage import archives, records
 from gateway_client.storage.contents import Contents
 from gateway_client.storage.records import FileRecord
@@ -53,6 +56,16 @@ def build(contents: Contents, scopes: Mapping[str, Scope]) -> list[InputObject]:
         )
         for path, record in sorted(placed.items())
     ]
+
+
+def file_ids(contents: Contents, scopes: Mapping[str, Scope]) -> dict[str, str]:
+    """Map the paths of the inputs that `build` lists to their ids."""
+    found, columns = {}, sa.select(files.c.logical_path, files.c.file_id)
+    for folder, scope in scopes.items():
+        query = columns.where(scope.condition, records.current(contents.clock()))
+        for row in contents.database.read(query):
+            found[folder + row["logical_path"].removeprefix(scope.root)] = row["file_id"]
+    return found
 
 
 def archives_of(contents: Contents, scopes: Iterable[Scope]) -> list[InputArchive]:

@@ -11,7 +11,7 @@ that. Workspace archives have statuses of their own.
 import json
 import re
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, fields
 from datetime import datetime
 from typing import Any, Literal
 
@@ -122,12 +122,13 @@ def lock_owner(connection: sa.Connection, owner: str) -> None:
 
 def select(*conditions: sa.ColumnElement[bool]) -> sa.Select[Any]:
     """Return a query for the rows that meet the conditions."""
-    return sa.select(*files.c).where(*conditions)
+    return sa.select(*(files.c[each.name] for each in fields(FileRecord))).where(*conditions)
 
 
 def fetch(connection: sa.Connection, query: sa.Select[Any]) -> list[FileRecord]:
     """Run a query from `select`, and return its rows as records."""
-    return [FileRecord(**row) for row in connection.execute(query).mappings()]
+    rows: Sequence[Sequence[Any]] = connection.execute(query).all()
+    return [FileRecord(*row) for row in rows]
 
 
 def current(now: datetime, statuses: Sequence[str] = ("active",)) -> sa.ColumnElement[bool]:

@@ -252,6 +252,24 @@ class StorageService:
             StorageBackendUnsupportedForCompute: The storage backend is `local`.
             ObjectStorageUnavailable: The object store cannot be used.
         """
+        scopes = await self._trees(user_id, thread_id, paths)
+        return await run_sync(manifest.build, self.contents, scopes)
+
+    async def input_file_ids(
+        self, user_id: str, thread_id: str, paths: Sequence[str] = (WORKSPACE, GLOBAL)
+    ) -> dict[str, str]:
+        """Map the `mount_path` of each input that `build_input_manifest` lists to its `file_id`.
+
+        This is far faster, since it does not check the objects.
+
+        Raises:
+            ExecServiceError: The errors of `build_input_manifest` that concern `paths`.
+        """
+        scopes = await self._trees(user_id, thread_id, paths)
+        return await run_sync(manifest.file_ids, self.contents, scopes)
+
+    async def _trees(self, user_id: str, thread_id: str, paths: Sequence[str]) -> dict[str, Scope]:
+        """Map each sandbox folder to the tree that the thread may read there."""
         self.require_shared_store()
         own = Scope(user_id, thread_id)
         await self.require_own(own)
@@ -268,7 +286,7 @@ class StorageService:
                 )
         for scope in scopes.values():
             await self.require_stored(scope)
-        return await run_sync(manifest.build, self.contents, scopes)
+        return scopes
 
     async def workspace_archives(
         self, user_id: str, thread_id: str, paths: Sequence[str] = (WORKSPACE, GLOBAL)
@@ -336,9 +354,10 @@ class StorageService:
 
         def merge(connection: sa.Connection) -> list[FileRecord]:
             gone = (deleted_file_ids, withdrawn_artifact_ids)
-            return tree.merge_all(connection, scope, changes, *gone, touched, self._clock())
+            return tree.merge_all(connection, scope, keys, changes, *gone, touched, self._clock())
 
-        changes = await run_sync(lambda: [_change_for(self.contents, scope, a) for a in artifacts])
+        keys = [each.object_key for each in artifacts]
+        changes = await run_sync(_new_changes, self.contents, scope, artifacts)
         return await run_sync(stored_archives.commit_with, self.contents, prepare, merge)
 
     async def used_bytes(self, user_id: str) -> int:
@@ -419,6 +438,16 @@ class StorageService:
     async def _sharer(self, user_id: str, thread_id: str) -> str | None:
         ask = self._shared_thread_owner
         return await ask(user_id, thread_id) if ask else None
+
+
+def _new_changes(
+    contents: Contents, scope: Scope, artifacts: Sequence[Artifact]
+) -> dict[str, tree.Change]:
+    """A kept environment reports all of its artifacts at each turn, and most are known."""
+    query = sa.select(files.c.object_key).where(scope.condition, files.c.status == "active")
+    known = {row["object_key"] for row in contents.database.read(query)}
+    new = (each for each in reversed(artifacts) if each.object_key not in known)
+    return {each.object_key: _change_for(contents, scope, each) for each in new}
 
 
 def _change_for(contents: Contents, scope: Scope, artifact: Artifact) -> tree.Change:

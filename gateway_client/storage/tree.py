@@ -6,7 +6,7 @@ No path is ever both a file and a folder, since no sandbox could then be given t
 import json
 import secrets
 from collections import Counter
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from datetime import datetime
 
@@ -148,6 +148,10 @@ class Tree:
         """Return the current version at `path`, if there is one."""
         return self._by_path.get(path)
 
+    def by_key(self) -> dict[str, FileRecord]:
+        """Return the current versions by their object keys."""
+        return {each.object_key: each for each in self._by_path.values()}
+
     def save(self) -> None:
         """Write the changes. Active rows go last, so that no path ever has two."""
         rows = sorted(self._changed.values(), key=lambda row: row.status == "active")
@@ -181,8 +185,8 @@ class Tree:
 
     def _enter(self, record: FileRecord) -> None:
         self._by_path[record.logical_path] = record
-        if record.lineage:
-            self._by_lineage[record.lineage] = record
+        if lineage := record.lineage:
+            self._by_lineage[lineage] = record
         self._folders.update(paths.ancestors(record.logical_path))
 
     def _retire(self, record: FileRecord) -> None:
@@ -257,33 +261,39 @@ def remove_folder(connection: sa.Connection, scope: Scope, folder: str, now: dat
 def merge_all(
     connection: sa.Connection,
     thread: Scope,
-    changes: Sequence[Change],
+    keys: Sequence[str],
+    changes: Mapping[str, Change],
     deleted_file_ids: Sequence[str | None],
     withdrawn: Sequence[str],
     touched: Sequence[Touch],
     now: datetime,
 ) -> list[FileRecord]:
-    """Apply a turn's results, and return a record for each change. Known objects are skipped."""
+    """Apply a turn's results, and return a record for each key. Known objects are skipped.
+
+    `changes` has, by key, at least those that are not known.
+    """
     trees = {scope.root: Tree(connection, scope, now) for scope in (thread, Scope(thread.owner))}
-    known: dict[str, FileRecord] = {}
-    for start in range(0, len(changes), _BATCH):
-        keys = [change.new.object_key for change in changes[start : start + _BATCH]]
-        query = records.select(files.c.object_key.in_(keys))
+    known = {key: each for tree in trees.values() for key, each in tree.by_key().items()}
+    others = [key for key in keys if key not in known]
+    for start in range(0, len(others), _BATCH):
+        query = records.select(files.c.object_key.in_(others[start : start + _BATCH]))
         known |= {each.object_key: each for each in records.fetch(connection, query)}
     bases: dict[str | None, FileRecord] = {}
+    base_ids = [*deleted_file_ids, *(each.base_file_id for each in changes.values())]
     for tree in trees.values():
-        bases |= tree.versions_of([*deleted_file_ids, *(each.base_file_id for each in changes)])
+        bases |= tree.versions_of(base_ids)
         tree.delete(bases[each].file_id if each in bases else each for each in deleted_file_ids)
         tree.withdraw(withdrawn)
     merged = []
-    for change in changes:
-        tree, key = trees[change.new.scope.root], change.new.object_key
+    for key in keys:
         if key not in known:
-            known[key] = tree.merge(_based_on(change, bases.get(change.base_file_id)))
-        if known[key].owner_user_id != thread.owner:
+            change = _based_on(changes[key], bases.get(changes[key].base_file_id))
+            known[key] = trees[changes[key].new.scope.root].merge(change)
+        record = known[key]
+        if record.owner_user_id != thread.owner:
             raise FileExists(f"the object {key} is another user's file")
-        same = tree.at(known[key].logical_path)
-        merged.append(same if same and same.sha256 == known[key].sha256 else known[key])
+        same = trees[paths.root_of(record.logical_path)].at(record.logical_path)
+        merged.append(same if same and same.sha256 == record.sha256 else record)
     for touch in touched:
         trees[paths.root_of(touch.logical_path)].touch(storable(touch.logical_path), touch)
     for tree in trees.values():

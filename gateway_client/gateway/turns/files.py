@@ -103,6 +103,9 @@ class TurnFiles:
         # under its own, beside the user's version.
         from_there = {r.file_id for r in records if r.status == "active" and not r.conflict_of}
         self.began_at = listed_now(roots)
+        owner = (environment.user_id, environment.thread_id)
+        if await self.storage.input_file_ids(*owner, roots) == held:
+            return True
         stored = {each.mount_path: each for each in await self.stored(environment, roots)}
         added = [
             each
