@@ -74,6 +74,8 @@ class LocalBackend:
         self._has_mounted_volumes = False
         self._shares = DiskShares()
         self._probes: set[str] = set()
+        # More starts at once end no sooner, and take the CPU from running sandboxes.
+        self._starting = trio.CapacityLimiter(len(os.sched_getaffinity(0)) + 1)
         self.volume_fault: str | None = None
         """Why sandboxes get plain folders."""
 
@@ -112,13 +114,16 @@ class LocalBackend:
             self._probes.add(spec.sandbox_id)
 
         async def create() -> None:
+            # Copying a base can take long, and must not hold up other starts.
+            limiter = None if spec.base_id else self._starting
             with _as_backend_fault("make the sandbox's folder under local.runtime_root"):
-                await trio.to_thread.run_sync(self._create, spec)
+                await trio.to_thread.run_sync(self._create, spec, limiter=limiter)
 
         async with fail_fast_nursery() as nursery:
             nursery.start_soon(create)
             image = await self._engine.find_image(spec.image)
-        return await self._launch(spec, self._folder_for(spec), image, is_new=True)
+        async with self._starting:
+            return await self._launch(spec, self._folder_for(spec), image, is_new=True)
 
     @counting_faults
     async def reopen(self, spec: SandboxSpec, to_collect: bool = False) -> str:
