@@ -99,7 +99,7 @@ class S3Store:
             return
         async with self._memory.hold() if size > CHUNK_BYTES else contextlib.nullcontext():
             body, length = await _gather(source, size)
-            await self._call("put_object", length / _DRAIN_BYTES_PER_SECOND, body, Key=key)
+            await self._call("put_object", length // _DRAIN_BYTES_PER_SECOND, body, Key=key)
 
     async def exists(self, key: str) -> bool:
         # A HEAD has no body, so its 404 does not tell a missing key from a missing bucket.

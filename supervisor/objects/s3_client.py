@@ -31,6 +31,9 @@ def create_client(
         read_timeout=None,
         retries={"mode": "standard", "total_max_attempts": ATTEMPTS},
         signature_version="s3v4",
+        # With many small files, these two are a tenth of each call.
+        user_agent="exec-service",
+        parameter_validation=False,
         # Many S3-compatible stores lack the newer checksums. A signed payload has the store
         # verify each body's SHA-256 anyway.
         request_checksum_calculation="when_required",

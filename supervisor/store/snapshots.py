@@ -92,9 +92,10 @@ def stored(
     transaction: Transaction, user_id: str | None, now: datetime
 ) -> dict[str, tuple[int, int]]:
     """The two parts of `usage_of`, under `snapshot` and `pause`. With no `user_id`, everyone's."""
+    whose = "?1 IS NULL" if user_id is None else "user_id = ?1"
     found = transaction.rows(
         "SELECT purpose, count(*) AS count, sum(size_bytes) AS size FROM exec_snapshots"
-        f" WHERE user_id = coalesce(?, user_id) AND {_IS_COUNTED} GROUP BY purpose",
+        f" WHERE {whose} AND {_IS_COUNTED} GROUP BY purpose",
         *(user_id, now),
     )
     totals = {row["purpose"]: (row["count"], row["size"]) for row in found}
