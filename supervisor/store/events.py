@@ -50,7 +50,10 @@ def note_state(transaction: Transaction, row: EnvironmentRow) -> None:
         State.STOPPING: [row.stop_reason, row.error],
         State.ORPHAN: [row.stop_reason, row.error],
         State.STOPPING_FAILED: [row.artifact_upload_error],
-        State.STOPPED: [row.artifact_upload_error],
+        State.STOPPED: [
+            "force-destroyed" if row.force_destroy_at else None,
+            row.artifact_upload_error,
+        ],
     }.get(row.state, [row.error])
     cause = ": ".join(filter(None, causes))[:_MAX_CAUSE_CHARACTERS] or None
     change = StateChange(at=datetime.now(UTC), state=row.state, cause=cause)

@@ -36,7 +36,7 @@ export async function audit(panel) {
     "Time, UTC": (each) => unbroken(moment(each.created_at)),
     Operation: (each) => [unbroken(each.operation), hint(`by ${each.actor}`), each.status !== "success" && badge("bad", each.status)],
     Target: (each) => each.target_id && (each.target_type === "environment" ? environmentLink : code)(each.target_id),
-    Details: (each) => hint(Object.entries(each.payload).map(detail).join(", ")),
+    Details: (each) => hint(Object.entries(each.payload).filter(([, value]) => value != null).map(detail).join(", ")),
   };
   return [table(page.entries, "id", columns, "No entries."), panel.pager(page.entries, page.next_before_id)];
 }

@@ -72,6 +72,7 @@ signIn.addEventListener("submit", async (event) => {
     await read("stats");
     signIn.reset();
     show();
+    document.querySelector("main:not([hidden]) h2").focus();
   } catch (error) {
     if (session.token() != null) refuse(error.message);
   }

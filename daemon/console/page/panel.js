@@ -65,7 +65,10 @@ export class Panel {
       this.#cursors.pop();
       return this.refresh();
     }
+    const hadFocus = this.#body.contains(document.activeElement);
     if (drawn.value) patch(this.#body, h("div", {}, drawn.value));
+    // The keyboard stays in this section when the focused row goes.
+    if (hadFocus && document.activeElement === document.body) this.#section.querySelector("h2").focus();
     this.#fault.textContent = drawn.reason?.message ?? "";
     this.#section.classList.toggle("stale", !drawn.value);
     this.#plan(this.#period);

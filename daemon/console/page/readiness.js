@@ -2,7 +2,7 @@
 
 import { read } from "./api.js";
 import { badge, button, entry, h, hint } from "./dom.js";
-import { bytes, duration, number } from "./format.js";
+import { bytes, count, duration, number } from "./format.js";
 import { listLink } from "./links.js";
 import { confirm, send } from "./actions.js";
 
@@ -43,7 +43,7 @@ export async function readiness() {
       backends,
       check("Warm pools", pools.problems.join("; "), listLink({ state: "WARM_IDLE" }, `${pools.idle} idle`), "warn"),
       stats.waiting > 0 && entry("Waiting", `${number(stats.waiting)} for room`),
-      entry("Reserved", `${number(stats.reserved_cpu)} CPUs and ${bytes(stats.reserved_memory_bytes)}`),
+      entry("Reserved", `${count(stats.reserved_cpu, "CPU")} and ${bytes(stats.reserved_memory_bytes)}`),
       entry("Daemon", `up for ${duration(stats.uptime_seconds)}, using ${bytes(stats.daemon_memory_bytes)}`),
     ),
   ];
