@@ -95,7 +95,9 @@ async def _run_python(form: CommandForm, job: Job, turn: Turn) -> ExecuteCommand
     record.displays = ran.results
     record.notices += ran.notices
     if ran.truncated:
-        record.notices.append("The sandbox had already cut some of the cell's output or plots.")
+        record.notices.append(
+            "The sandbox had already cut more of the cell's output or plots, which is not counted."
+        )
     return ran
 
 

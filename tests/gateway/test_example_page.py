@@ -156,6 +156,11 @@ def test_long_output_is_cut_wrapped_and_kept_apart_from_errors(user):
     user.look("cut")
 
 
+def test_colours_and_progress_bars_read_as_in_a_terminal(user):
+    user.run(r"printf '\033[31mred\033[0m\r\n10%%\r100%%\n'")
+    assert user.stdout.text_content() == "red\n100%\n"
+
+
 def test_a_turn_says_why_it_was_ended(user):
     user.run("sleep 600", "Running")
     user.click("Stop")

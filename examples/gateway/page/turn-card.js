@@ -59,12 +59,16 @@ class Stream {
     this.element.hidden = !text;
     this.note.hidden = !cut;
     fill(this.note, cut && `${count(cut, "character")} cut from the middle. To keep all of it, write it to a file.`);
-    fill(this.text, text);
+    fill(this.text, plain(text));
     if (isAtEnd) this.text.scrollTop = this.text.scrollHeight;
   }
 }
 
-const summary = ({ outcome, charge, is_paused }) => outcome
+// As a terminal would leave it: without colour codes, and with the last state of a progress bar.
+const plain = (text) => text.replace(/\x1b\[[0-?]*[ -/]*[@-~]/g, "").split("\n")
+  .map((line) => line.split("\r").findLast(Boolean) ?? "").join("\n");
+
+const summary = ({ outcome, charge, is_paused }) => outcome.replace(/[^.]$/, "$&.")
   + (charge ? ` Billed ${cost(charge)}.` : is_paused ? " The sandbox is paused, and is billed when it ends." : "");
 
 // A preview has an origin of its own, so `allow-same-origin` does not give it this page's.

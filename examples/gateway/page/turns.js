@@ -41,6 +41,8 @@ const showTurns = loader(async (thread) => {
     if (ids.length) byId("no-turns")?.remove();
     else fill(byId("turns"), node("p", { id: "no-turns", className: "quiet" }, "No turns yet."));
 
+    // A refusal because a turn was running no longer holds.
+    if (isBusy && !busy) fill(form.querySelector(".error"));
     isBusy = busy;
     fill(byId("run-state"), busy && "A turn is running. It goes on if you leave this page.");
     // A turn that began or ended may have changed the files and the balance.
