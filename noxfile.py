@@ -124,8 +124,8 @@ def crashes(session: nox.Session) -> None:
 
 @nox.session
 def chaos(session: nox.Session) -> None:
-    """The same with 200 kills."""
-    session.run("pytest", "-qs", "tests/chaos", *session.posargs, env={"CHAOS_KILLS": "200"})
+    """The same with 1,000 kills."""
+    session.run("pytest", "-qs", "tests/chaos", *session.posargs, env={"CHAOS_KILLS": "1000"})
 
 
 @nox.session
@@ -141,8 +141,14 @@ def bench(session: nox.Session) -> None:
 
 
 @nox.session
-def soak(session: nox.Session) -> None:
+def flood(session: nox.Session) -> None:
     """Ten minutes of mixed work beside a flood, or `-- SECONDS`."""
+    session.run("python", "-m", "benchmarks.flood", *session.posargs)
+
+
+@nox.session
+def soak(session: nox.Session) -> None:
+    """Two hours of the crash test's work, without the kills, or `-- SECONDS`."""
     session.run("python", "-m", "benchmarks.soak", *session.posargs)
 
 

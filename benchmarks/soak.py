@@ -1,143 +1,75 @@
-"""Mixed work for ten minutes, or for the seconds given, while one tenant floods output and CPU.
+"""The crash test's work on one daemon, for two hours or for the seconds given.
 
-It fails if another tenant gets an error, or if anything that the daemon holds keeps growing.
+It fails if a call fails, if a result or a bill is wrong, or if anything that the daemon holds
+keeps growing.
 """
 
-import asyncio
-import contextlib
-import itertools
-import os
 import random
-import statistics
 import sys
 import tempfile
-import time
 from collections import Counter
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
-import anyio
-from prometheus_client.parser import text_string_to_metric_families
-
-from benchmarks.timing import meets, print_times
-from gateway_client import ComputeClient, ExecServiceError, errors, routes
-from tests.harness.daemon import Daemon, memory_of
+from benchmarks import growth
+from benchmarks.timing import meets
+from gateway_client import routes
+from tests.chaos.e2b_workload import E2bUser
+from tests.chaos.workload import User
+from tests.harness.daemon import Daemon
 from tests.harness.installs import Account
 from tests.harness.minio import Minio
 
-_TENANTS = ("ada", "bob", "cyd")
-_FLOODING_CALLERS = 12
-# Low enough for the flood to pass it.
-_SETTINGS = {"throttle.user_calls_in_flight": 8}
-# How much higher the last third's median may be than the second's. The first is for warming up.
-_ALLOWED_RISE = {"memory MB": 5, "descriptors": 10, "tasks": 20, "threads": 4, "WAL MB": 2}
+_SEED = 1
+_LONGEST_REST_SECONDS = 16
+# Rows are kept for five minutes, so that the database is at its steady size within the run.
+_SETTINGS = {
+    f"cleanup.{name}_days": 5 / (24 * 60) for name in ("retention", "history", "audit_retention")
+} | {"snapshots.default_expiry_seconds": 300, "snapshots.freeze_seconds": 0.3}
 
 
-class Soak:
-    def __init__(self, service: Daemon, minio: Minio, client: ComputeClient) -> None:
-        self.service, self.client = service, client
-        self.given = [minio.put(f"/workspace/in{n}", os.urandom(4**n)) for n in (5, 8, 10)]
-        self.counts: Counter[str] = Counter()
-        self.faults: list[str] = []
-        self.command_times: list[float] = []
-        self.samples: list[dict[str, float]] = []
+def main(minio: Minio, seconds: float) -> bool:
+    counts: Counter[str] = Counter()
+    dice = random.Random(_SEED)
 
-    async def work(self, user: str) -> None:
-        dice, workdir = random.Random(user), await self.client.create_workdir(user_id=user)
-        for number in itertools.count():
-            live = {"workdir_id": workdir.workdir_id, "runtime_scope_id": "s"}
-            options = live if number % 3 == 2 else {"input_objects": self.given}
-            try:
-                await self._job(user, options, dice)
-                await self.client.list_workdir_files(workdir)
-                self.counts["jobs"] += 1
-            except (ExecServiceError, AssertionError) as error:
-                self.faults.append(f"{user}: {error!r}")
-                await anyio.sleep(1)
+    def settle(user: User) -> None:
+        """Check each job and clear it away, as a Gateway does."""
+        client = service.client
+        for job in (*user.jobs, *user.children):
+            environment_id = job.environment.environment_id
+            [record] = client.admin(routes.PENDING_USAGE, environment_id=environment_id).records
+            job.check(record, minio)
+            client.mark_usage_settled(usage_ids=[record.id])
+            for each in record.artifacts:
+                minio.s3.delete_object(Bucket=minio.bucket, Key=each.object_key)
+            counts.update(jobs=1, commands=len(job.acknowledged), writes=len(job.written))
+            counts.update(pauses=len(record.running_intervals) - 1)
+        for snapshot_id in user.snapshot_ids:
+            client.delete_snapshot(snapshot_id, user_id=user.name)
+        counts.update(forks=len(user.children), snapshots=len(user.snapshot_ids))
+        user.jobs, user.children, user.snapshot_ids = [], [], []
+        user.stop.wait(dice.uniform(0, _LONGEST_REST_SECONDS))
 
-    async def _job(self, user: str, options: dict[str, object], dice: random.Random) -> None:
-        client = self.client
-        env = await client.create_environment(user_id=user, thread_id="t", **options)
-        for _ in range(dice.randint(5, 30)):
-            text, started = f"{dice.random()}\n", time.perf_counter()
-            assert (await client.execute_command(env, f"printf '{text}' | tee f")).stdout == text
-            self.command_times.append((time.perf_counter() - started) * 1000)
-            assert (await client.read_file(env, "/workspace/f")).content == text
-            await client.write_file(env, "/workspace/g", text * 200)
-            await anyio.sleep(dice.random() / 10)
-        assert (await client.grep_files(env, text.strip(), glob="f")).matches
-        assert (await client.execute_in_session(env, "cat f")).stdout == text
-        assert [part async for part in client.stream_command(env, "seq 9999")][-1].exit_code == 0
-        ended = await client.destroy_environment(env)
-        assert len(ended.artifacts) == (0 if "workdir_id" in options else 2)
-        page = await client.admin(routes.PENDING_USAGE, environment_id=env.environment_id)
-        await client.mark_usage_settled(usage_ids=[each.id for each in page.records])
-
-    async def flood(self) -> None:
-        env = await self.client.create_environment(user_id="flood", thread_id="t")
-        for command in ("yes", "yes >&2", "while :; do :; done"):
-            await self.client.start_command(env, command)
-
-        async def call() -> None:
-            while True:
-                try:
-                    await self.client.execute_command(env, "head -c 20M /dev/zero | tr '\\0' x")
-                    self.counts["floods"] += 1
-                except errors.TooManyCalls:
-                    self.counts["floods refused with 429"] += 1
-                    await anyio.sleep(0.05)
-
-        async with anyio.create_task_group() as tasks:
-            for _ in range(_FLOODING_CALLERS):
-                tasks.start_soon(call)
-
-    async def watch(self, seconds: float) -> None:
-        pid, log = self.service.process.pid, self.service.folder / "data/exec_service.db-wal"
-        for _ in range(round(seconds)):
-            await anyio.sleep(1)
-            scraped = await anyio.to_thread.run_sync(self.service.http.get, "/metrics")
-            gauges = {each.name: each for each in text_string_to_metric_families(scraped.text)}
-            self.samples.append(
-                {
-                    "memory MB": memory_of(pid, "VmRSS") / 1e6,
-                    "descriptors": len(os.listdir(f"/proc/{pid}/fd")),
-                    "tasks": gauges["exec_service_tasks"].samples[0].value,
-                    "threads": len(os.listdir(f"/proc/{pid}/task")),
-                    "WAL MB": log.stat().st_size / 1e6,
-                }
+    service = Daemon("podman", minio.settings() | _SETTINGS, Account())
+    inputs = [minio.put("/workspace/input", b"x" * 10**5)]
+    users = [User(name, _SEED, service, inputs) for name in ("ada", "bob", "cy")]
+    users.append(E2bUser("dee", _SEED, service))
+    with service, ThreadPoolExecutor() as pool:
+        working = [pool.submit(user.work, settle) for user in users]
+        try:
+            samples = growth.watch(
+                service, seconds, lambda: [e.result() for e in working if e.done()]
             )
-
-    def report(self) -> bool:
-        print(dict(self.counts), *self.faults[:20], sep="\n")
-        print_times("Meanwhile", {"another tenant's command": self.command_times})
-        met = [meets("errors of the other tenants", len(self.faults), 0)]
-        third = len(self.samples) // 3
-        for name, allowed in _ALLOWED_RISE.items():
-            values = [each[name] for each in self.samples]
-            middle, last = (
-                statistics.median(values[third:-third]),
-                statistics.median(values[-third:]),
-            )
-            title = f"{name}: {middle:.4g}, then {last:.4g}, at most {max(values):.4g}; the rise"
-            met.append(meets(title, last - middle, allowed))
-        return all(met) and all(map(self.counts.get, ("jobs", "floods", "floods refused with 429")))
-
-
-async def main(seconds: float) -> bool:
-    with contextlib.ExitStack() as stack:
-        minio = stack.enter_context(Minio(Path(stack.enter_context(tempfile.TemporaryDirectory()))))
-        service = stack.enter_context(Daemon("podman", minio.settings() | _SETTINGS, Account()))
-        secrets = (service.secret, service.admin_token)
-        # With no retries, no error goes unseen.
-        async with ComputeClient(service.url, *secrets, retry_seconds=0) as client:
-            soak = Soak(service, minio, client)
-            async with anyio.create_task_group() as tasks:
-                tasks.start_soon(soak.flood)
-                for user in _TENANTS:
-                    tasks.start_soon(soak.work, user)
-                await soak.watch(seconds)
-                tasks.cancel_scope.cancel()
+        finally:
+            for user in users:
+                user.stop.set()
+        for each in working:
+            each.result()
         service.assert_no_traceback()
-    return soak.report()
+    print(dict(counts), f"{sum(user.terminals for user in users)} terminals")
+    failed = sum(user.retries for user in users)
+    return all([meets("calls that failed", failed, 0), growth.is_flat(samples)])
 
 
-sys.exit(not asyncio.run(main(float(sys.argv[1]) if sys.argv[1:] else 600)))
+with tempfile.TemporaryDirectory() as folder, Minio(Path(folder)) as store:
+    sys.exit(not main(store, float(sys.argv[1]) if sys.argv[1:] else 7200))

@@ -10,6 +10,7 @@ import pytest
 
 from gateway_client import State, routes
 from tests.chaos.armed import STEPS, arm
+from tests.chaos.e2b_workload import E2bUser
 from tests.chaos.workload import User
 from tests.harness.daemon import Daemon, delete_folder, mounts_below
 from tests.harness.minio import Minio
@@ -20,6 +21,7 @@ SETTINGS = {
     "cleanup.interval_seconds": 2,
     # About half of the pauses last longer.
     "snapshots.freeze_seconds": 0.3,
+    "snapshots.max_per_user": 10_000,
 }
 
 
@@ -92,30 +94,6 @@ def descriptors(pid):
     return [each for each in found if each not in peers and "exec_service.db" not in each]
 
 
-def check_job(job, record, minio):
-    ended = job.ended
-    assert (record.runtime_seconds, record.artifacts) == (
-        ended.usage.runtime_seconds,
-        ended.artifacts,
-    )
-    assert job.was_killed or not record.usage_estimated
-    lengths = [(end - start).total_seconds() for start, end in record.running_intervals]
-    assert record.runtime_seconds == pytest.approx(sum(lengths), abs=1e-4)
-    if ended.artifacts_lost:
-        assert job.was_removed
-        return
-    stored = minio.contents(ended)
-    assert job.written.items() <= stored.items()
-    assert ended.deleted_paths == []
-    lines = stored.get("/workspace/tally", b"").decode().split()
-    assert len(lines) == len(set(lines))
-    assert lines[: len(job.acknowledged)] == job.acknowledged
-    if job.parent:
-        assert record.command_count == 0
-    else:
-        assert job.was_killed or record.command_count == len(lines) == len(job.acknowledged)
-
-
 def check_snapshots(service, minio, users):
     """Exactly those that were acknowledged exist, with their objects. Then all are deleted."""
 
@@ -140,6 +118,7 @@ def test_crashes_lose_no_result_and_bill_once(tmp_path, kills, seed):
         service.prepare = arm
         inputs = [minio.put("/workspace/input", b"x" * 10**5)]
         users = [User(name, seed, service, inputs) for name in ("ada", "bob", "cy")]
+        users.append(e2b_user := E2bUser("dee", seed, service))
         with service, ThreadPoolExecutor() as pool:
             wait_for(service.warm_ids, "a warm sandbox")
             at_rest = descriptors(service.process.pid)
@@ -161,11 +140,15 @@ def test_crashes_lose_no_result_and_bill_once(tmp_path, kills, seed):
             records = list(every(service, routes.PENDING_USAGE, "records", "after_id"))
             assert sorted(record.environment_id for record in records) == sorted(jobs)
             for record in records:
-                check_job(jobs[record.environment_id], record, minio)
+                jobs[record.environment_id].check(record, minio)
             rows = list(every(service, routes.ENVIRONMENTS, "environments", "before_id"))
             others = [row for row in rows if row.user_id and row.environment_id not in jobs]
             assert {row.state for row in others} <= {State.FAILED}
             check_snapshots(service, minio, users)
+
+            # Creates that came side by side have made the pool grow.
+            [warm_pool] = service.client.admin(routes.WARM_POOLS).pools
+            service.client.admin(routes.RESIZE_POOL, pool_key=warm_pool.pool_key, min_idle=1)
 
             def only_a_warm_sandbox_is_left():
                 warm_ids = service.warm_ids()
@@ -186,6 +169,8 @@ def test_crashes_lose_no_result_and_bill_once(tmp_path, kills, seed):
         f"\nseed {seed}: {dict(chaos.done)}; {len(jobs)} jobs, {len(others)} failed starts,",
         f"{sum(len(job.written) for job in jobs.values())} writes,",
         f"{sum(len(job.acknowledged) for job in jobs.values())} commands,",
+        f"{sum(user.terminals for user in users)} terminals,",
+        f"{len(e2b_user.jobs)} jobs through E2B's API,",
         f"{sum(len(user.children) for user in users)} forks,",
         f"{sum(len(user.snapshot_ids) for user in users)} snapshots,",
         f"{sum(len(record.running_intervals) - 1 for record in records)} pauses,",
