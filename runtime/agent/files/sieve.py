@@ -14,7 +14,7 @@ _BLOCK_BYTES = 2**20
 _FLAGS = os.O_RDONLY | os.O_NOFOLLOW | os.O_NONBLOCK
 # What could match a line but not the whole text, or could run on over many lines.
 _NEEDS_LINES = re.compile(
-    r"\(\?(?!:|i\))|\\[AZzWDB]|\$|\[\^|\[[^]]*\\|[*+?}]\+|\\[nrxuUN0-7]|\n|\r"
+    r"\(\?(?!:|i\))|\\[AZzWDBs]|\$|\[\^|\[[^]]*\\|[*+?}]\+|\\[nrxuUN0-7]|\n|\r"
 )
 
 
