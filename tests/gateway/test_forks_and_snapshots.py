@@ -198,24 +198,25 @@ async def test_a_rollback_keeps_uploads_that_came_in_unusual_ways(running, kind)
 
 @on_sqlite
 async def test_a_rollback_moves_aside_what_is_in_the_way_of_later_uploads(running, kind):
-    uploads = ("folder", "link", "file/inner", "fine/inner")
+    uploads = ("folder", "link", "file/inner", "fine/inner", "python", "via/inner")
     async with running() as gateway:
         async with gateway.turn("ada", "t1") as turn:
             await turn.execute("mkdir folder fine; echo old | tee a file folder/f; ln -s a link")
+            await turn.execute("ln -s /usr/bin/python3 python; ln -s fine via")
             snapshot = await turn.snapshot()
-            await turn.execute("rm -r folder file link; echo later > b")
+            await turn.execute("rm -r folder file link python via; echo later > b")
         for name in uploads:
             await gateway.storage.put_file("ada", name, b"user", thread_id="t1")
         async with gateway.turn("ada", "t1") as turn:
-            assert len(await turn.roll_back(snapshot.snapshot_id)) == 4
+            assert len(await turn.roll_back(snapshot.snapshot_id)) == 6
             aside = await turn.execute("cd conflict*; cat file folder/f; readlink link")
             assert aside.stdout == "old\nold\na\n"
-        assert len(turn.result.problems) == 3
+        assert len(turn.result.problems) == 5
         async with gateway.turn("ada", "t1") as turn:
             left = await turn.execute(
                 f"cat {' '.join(uploads)} a conflict*/file conflict*/*/f; ls b"
             )
-        assert left.stdout == "user" * 4 + "old\n" * 3
+        assert left.stdout == "user" * 6 + "old\n" * 3
 
 
 @on_sqlite

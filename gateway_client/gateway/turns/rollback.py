@@ -91,30 +91,33 @@ class Rollback:
         removed = [path for path in then.read_only if path not in read_only]
         await files.change(environment, added, removed, overwrite=True)
         await self._restore(outside)
-        try:
-            return await self._copy_in(outside, overwrite=True)
-        except (errors.WrongFileType, errors.FileExists):
-            await self._move_obstacles_aside([e.mount_path for e in await self._stored(outside)])
-            return await self._copy_in(outside, overwrite=True)
+        if outside:
+            await self._move_obstacles_aside([e.real_path for e in await self._stored(outside)])
+        return await self._copy_in(outside, overwrite=True)
 
-    async def _move_obstacles_aside(self, wanted: list[str]) -> None:
+    async def _move_obstacles_aside(self, real_paths: list[str]) -> None:
         """The snapshot may have a folder or link where a file must go, or a file for its folder."""
         compute, conflicts = self.files.compute, conflict_folder()
+        # No tool could move one whose name needs escapes.
+        wanted = [path for path in real_paths if paths.escape_path(path) == path]
         folders = {folder for path in wanted for folder in paths.ancestors(path)[1:]}
-        lines = sorted([*(f"{path}/\n" for path in folders), *(f"{path}\n" for path in wanted)])
+        lines = [*(f"{path}/\n" for path in folders), *(f"{path}\n" for path in wanted)]
         found = await compute.execute_command(self.environment, _OBSTACLES, stdin="".join(lines))
         moved: dict[str, str] = {}
-        for path in found.stdout.split("\n")[:-1]:
-            if moved.keys().isdisjoint(paths.ancestors(path)):
-                root = paths.root_of(path)
-                moved[path] = f"{root}/{conflicts}{path.removeprefix(root)}"
-                await compute.move_file(self.environment, path, moved[path])
-        self.problems.extend(
-            notices.truncated(
-                f"{path} is in the way of a later upload, so the snapshot's is kept as {place}"
-                for path, place in moved.items()
+        try:
+            for path in sorted({*folders, *wanted}.intersection(found.stdout.split("\n")[:-1])):
+                if moved.keys().isdisjoint(paths.ancestors(path)):
+                    root = paths.root_of(path)
+                    place = f"{root}/{conflicts}{path.removeprefix(root)}"
+                    await compute.move_file(self.environment, path, place)
+                    moved[path] = place
+        finally:
+            self.problems.extend(
+                notices.truncated(
+                    f"{path} is in the way of a later upload, so the snapshot's is kept as {place}"
+                    for path, place in moved.items()
+                )
             )
-        )
 
     async def _outside_versions(self, then: Given) -> dict[str, FileRecord]:
         """Return the latest at each path, of those that the snapshot never had.
