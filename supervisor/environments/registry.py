@@ -34,6 +34,8 @@ _SKILLS_SECONDS = 15
 _RECHECK_SECONDS, _RETRY_SECONDS = 60, 1
 _MAY_RUN_CODE = (State.CREATING, State.WARM_BINDING, State.RESUMING, State.RUNNING)
 
+log = structlog.get_logger()
+
 
 class Registry:
     """`run_task` runs one environment's task, with restarts, for as long as it needs one."""
@@ -136,7 +138,7 @@ class Registry:
 
     def _new(self, row: EnvironmentRow) -> Environment:
         environment = Environment(row, self._services.clock, self._observe)
-        environment.mailbox.on_post = partial(self._wake, environment)
+        environment.mailbox.on_post = partial(self._wake, row.environment_id)
         return environment
 
     def _enter(self, row: EnvironmentRow) -> Environment:
@@ -148,8 +150,8 @@ class Registry:
         if self._nursery:
             self._nursery.start_soon(self._run_one, environment, name="environment")
 
-    def _wake(self, environment: Environment) -> None:
-        if self._dormant.pop(environment.stored_row.environment_id, None):
+    def _wake(self, environment_id: str) -> None:
+        if environment := self._dormant.pop(environment_id, None):
             self.dormant_counts[pauses.Kind.of(environment.stored_row)] -= 1
             self._start(environment)
 
@@ -160,12 +162,19 @@ class Registry:
             with contextlib.suppress(DatabaseUnavailable):
                 expired, following = await database.read(pauses.expiries_on_disk, clock())
                 for environment_id in expired:
-                    if environment := await self.find(environment_id):
-                        self._wake(environment)
+                    await self._wake_expired(environment_id)
                 left = (following - clock()).total_seconds() if following else _RECHECK_SECONDS
                 seconds = min(max(left, 0), _RECHECK_SECONDS)
             with trio.move_on_after(seconds):
                 await self._became_dormant.wait()
+
+    async def _wake_expired(self, environment_id: str) -> None:
+        """This runs in the parent of every task, so one damaged row must not raise."""
+        try:
+            if environment := await self.find(environment_id):
+                self._wake(environment.stored_row.environment_id)
+        except Exception:
+            log.exception("it cannot be loaded", operation="expire", environment_id=environment_id)
 
     def _observe(self, before: EnvironmentRow, after: EnvironmentRow) -> None:
         for observer in self.observers:

@@ -15,7 +15,7 @@ from supervisor.model.rows import Allocation, EnvironmentRow, Launch, StopOption
 from supervisor.model.snapshots import SnapshotState
 from supervisor.model.states import IllegalTransition
 from supervisor.store import audit, events, records, usage, workdirs
-from supervisor.store.database import Transaction, where
+from supervisor.store.database import Transaction
 from supervisor.store.variables import SECRETS, keyed
 
 UNKNOWN_USER = "exec-service:unknown"
@@ -115,18 +115,14 @@ def in_scope(transaction: Transaction, user_id: str, scope_id: str) -> Environme
     return _first(transaction, clause, user_id, scope_id)
 
 
-def unfinished(transaction: Transaction) -> list[EnvironmentRow]:
+def unfinished(transaction: Transaction, only_id: str | None = None) -> list[EnvironmentRow]:
+    if only_id:
+        return _select(transaction, f"{IS_UNFINISHED} AND environment_id = ?", only_id)
     return _select(transaction, IS_UNFINISHED)
 
 
 def unfinished_but_on_disk(transaction: Transaction) -> list[EnvironmentRow]:
     return _select(transaction, f"{IS_UNFINISHED} AND NOT ({IS_ON_DISK})")
-
-
-def on_disk(transaction: Transaction, environment_id: str | None) -> list[EnvironmentRow]:
-    """Those that are paused on disk, or with an id only that one."""
-    clause, values = where({"environment_id = ?": environment_id})
-    return _select(transaction, f"{IS_ON_DISK} AND {clause}", *values)
 
 
 def stop_those_without_variables(transaction: Transaction) -> None:

@@ -66,10 +66,9 @@ async def signer_of(
     services, expiry = service.plane.services, query.get("signature_expiration")
     start = [query.get("path", ""), "write" if is_write else "read", query.get("username", "")]
 
-    def search(transaction: Transaction, rows: list[EnvironmentRow]) -> tuple[str, bytes] | None:
+    def search(transaction: Transaction) -> tuple[str, bytes] | None:
         keys_of = cache(lambda user: tokens.active_keys(transaction, user, services.clock()))
-        # A signed URL can resume one that is paused.
-        for row in [*rows, *filter(is_sandbox, environments.on_disk(transaction, environment_id))]:
+        for row in filter(is_sandbox, environments.unfinished(transaction, environment_id)):
             for key_id in keys_of(row.user_id):
                 token = token_for(service, "access", row.environment_id, key_id)
                 signed = ":".join([*start, token, *filter(None, [expiry])]).encode()
@@ -80,9 +79,7 @@ async def signer_of(
 
     # Anyone can cause a search, so they run one at a time, and off the event loop.
     async with service.locks["signatures"]:
-        sandboxes = filter(is_sandbox, service.plane.registry.rows())
-        rows = [each for each in sandboxes if environment_id in (None, each.environment_id)]
-        found = await services.database.read(search, rows)
+        found = await services.database.read(search)
     if found is None:
         raise errors.AuthenticationFailed("signature: is not that of a sandbox that exists")
     if expiry and not (expiry.isdecimal() and float(expiry) > services.clock().timestamp()):
