@@ -37,4 +37,4 @@ resource_classes:
 
 warm_pools:
   pools:
-    - {resource_class: small, image: default, min_idle: 1, max_idle: 2}
+    - {resource_class: small, image: default, min_idle: 1}

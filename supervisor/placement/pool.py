@@ -1,7 +1,7 @@
 """One warm pool: warm sandboxes of one class and image on one backend."""
 
 from collections.abc import Iterable, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from datetime import datetime, timedelta
 
 from gateway_client.contract.environments import State
@@ -30,6 +30,8 @@ class Pool:
     demand: int = 0
     """The size of its latest burst of creates, until `demand_until`."""
     demand_until: datetime | None = None
+    starts: dict[str, tuple[datetime, datetime]] = field(default_factory=dict)
+    """By id: when each of the latest creates that it could have served began and ended."""
     generation: int = 0
     is_generation_current: bool = False
     """False while the image's fingerprint is unknown. Then no sandbox is started or claimed."""

@@ -258,18 +258,16 @@ class WarmPools:
 
     def _note_start(self, started: EnvironmentRow) -> None:
         """Creates that start side by side are a burst, which the pool should meet next time."""
-        key = _pool_key_of(started)
-        burst = [
-            row
-            for row in self.registry.rows()
-            if abs(row.created_at - started.created_at) <= _BURST and _could_claim(row)
-            if _pool_key_of(row) == key
-        ]
-        if pool := self.by_key.get(key):
-            if any(row.state in _STARTING for row in burst):
-                pool.note_burst(len(burst), self.clock())
-            if pool.wanted(self.clock()) > pool.min_idle:
-                self._has_work.set()
+        if not (pool := self.by_key.get(_pool_key_of(started))):
+            return
+        now, since = self.clock(), started.created_at - _BURST
+        pool.starts = {name: at for name, at in pool.starts.items() if at[0] >= since}
+        if any(running_at > started.created_at for _, running_at in pool.starts.values()):
+            held = sum(row.environment_id in pool.starts for row in self.registry.rows())
+            pool.note_burst(held + 1, now)
+        pool.starts[started.environment_id] = (started.created_at, now)
+        if pool.wanted(now) > pool.min_idle:
+            self._has_work.set()
 
 
 def _could_claim(row: EnvironmentRow) -> bool:
