@@ -28,12 +28,13 @@ FOLDER_MODE = 0o755
 LATEST_SECONDS = 2**33
 
 # Surrogates stand for the bytes of a name that is not UTF-8.
-_FORBIDDEN = re.compile(r"[\x00-\x1f\x7f-\x9f\\\ud800-\udfff]")
+_FORBIDDEN_CHARACTERS = r"\x00-\x1f\x7f-\x9f\\\ud800-\udfff"
+_FORBIDDEN = re.compile(f"[{_FORBIDDEN_CHARACTERS}]")
 _QUOTED = re.compile(r"[^ -$&-~]")
 _ESCAPE = re.compile(rb"%([0-9A-Fa-f]{2})")
 _DOT_SEGMENT = re.compile(r"(?:\A|%2f|%5c)(?:\.|%2e){1,2}(?:\Z|%2f|%5c)", re.IGNORECASE)
 # Most paths have none of this, and so need no look at each segment.
-_UNUSUAL = re.compile(rf"{_FORBIDDEN.pattern[:-1]}%]|/\.{{0,2}}(?:/|\Z)")
+_UNUSUAL = re.compile(rf"[{_FORBIDDEN_CHARACTERS}%]|/\.{{0,2}}(?:/|\Z)")
 
 
 def is_within(path: str, roots: Iterable[str]) -> bool:
