@@ -66,7 +66,9 @@ def main(minio: Minio, seconds: float) -> bool:
         for each in working:
             each.result()
         service.assert_no_traceback()
-    print(dict(counts), f"{sum(user.terminals for user in users)} terminals")
+    for user in users:
+        counts.update(terminals=user.terminals, pauses_on_disk=user.pauses_on_disk)
+    print(dict(counts))
     failed = sum(user.retries for user in users)
     return all([meets("calls that failed", failed, 0), growth.is_flat(samples)])
 

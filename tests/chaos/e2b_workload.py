@@ -2,7 +2,6 @@
 
 import base64
 import contextlib
-import time
 
 import httpx
 
@@ -57,7 +56,12 @@ class E2bUser(User):
         return EnvironmentRef(environment_id_of(sandbox["sandboxID"]), self.name, "t")
 
     def _destroy(self, environment):
-        self._retry(self._send, "DELETE", _path_of(environment), accepted=[404, 500])
+        def kill():
+            self._send("DELETE", _path_of(environment), accepted=[404, 500])
+            if self._client.get_environment_status(environment).state in ("RUNNING", "PAUSED"):
+                raise errors.ComputeUnavailable("it was not killed")
+
+        self._retry(kill)
         # E2B's API does not say what was stored.
         return super()._destroy(environment)
 
@@ -83,7 +87,7 @@ class E2bUser(User):
     def _pause(self, job):
         path = _path_of(job.environment)
         self._retry(self._send, "POST", f"{path}/pause", accepted=[409])
-        time.sleep(self._random.uniform(0, 0.6))
+        self._stay_paused(job)
         self._retry(self._send, "POST", f"{path}/connect", json=_LIFETIME)
 
 

@@ -44,7 +44,7 @@ class Chaos:
     def lose_a_sandbox(self, with_files):
         """While the daemon is down."""
         running = [user.jobs[-1] for user in self.users if user.jobs and not user.jobs[-1].ended]
-        for job in running[:1]:
+        for job in self.random.sample(running, min(len(running), 1)):
             job.was_killed = True
             job.was_removed |= with_files
             environment_id = job.environment.environment_id
@@ -144,6 +144,7 @@ def test_crashes_lose_no_result_and_bill_once(tmp_path, kills, seed):
             rows = list(every(service, routes.ENVIRONMENTS, "environments", "before_id"))
             others = [row for row in rows if row.user_id and row.environment_id not in jobs]
             assert {row.state for row in others} <= {State.FAILED}
+            assert any(job.acknowledged for job in e2b_user.jobs)
             check_snapshots(service, minio, users)
 
             # Creates that came side by side have made the pool grow.
@@ -174,6 +175,7 @@ def test_crashes_lose_no_result_and_bill_once(tmp_path, kills, seed):
         f"{sum(len(user.children) for user in users)} forks,",
         f"{sum(len(user.snapshot_ids) for user in users)} snapshots,",
         f"{sum(len(record.running_intervals) - 1 for record in records)} pauses,",
+        f"{sum(user.pauses_on_disk for user in users)} of them until it was on disk,",
         f"{sum(user.retries for user in users)} retries,",
         f"{sum(job.ended.artifacts_lost for job in jobs.values())} reported losses",
     )

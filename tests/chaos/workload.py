@@ -5,10 +5,12 @@ import random
 import threading
 import time
 from dataclasses import dataclass, field
+from functools import partial
 
 import pytest
 
 from gateway_client import EnvironmentRef, SyncComputeClient, errors
+from tests.harness.waiting import wait_for
 
 _TIMEOUT_SECONDS = 240
 
@@ -22,6 +24,12 @@ class Job:
     """The commands that were answered, each of which adds its line to `tally`."""
     unanswered: set = field(default_factory=set)
     """Those that could not be repeated, and so ran once or not at all."""
+    pauses: list = field(default_factory=list)
+    """From each pause's answer to the first call to resume it."""
+    slept_seconds: float = 0
+    """By the commands that were answered."""
+    asked_at: float = 0
+    done_at: float = 0
     ended: object = None
     was_removed: bool = False
     """By the test, so its loss is allowed."""
@@ -34,8 +42,12 @@ class Job:
         assert record.runtime_seconds == ended.usage.runtime_seconds
         assert record.artifacts == ended.artifacts
         assert self.was_killed or not record.usage_estimated
-        lengths = [(end - start).total_seconds() for start, end in record.running_intervals]
-        assert record.runtime_seconds == pytest.approx(sum(lengths), abs=1e-4)
+        billed = [(start.timestamp(), end.timestamp()) for start, end in record.running_intervals]
+        assert record.runtime_seconds == pytest.approx(sum(b - a for a, b in billed), abs=1e-4)
+        for start, end in billed:
+            assert self.asked_at <= start <= end <= self.done_at
+            assert all(end <= paused or resumed <= start for paused, resumed in self.pauses)
+        assert self.was_killed or record.runtime_seconds >= self.slept_seconds
         if ended.artifacts_lost:
             assert self.was_removed
             return
@@ -53,6 +65,10 @@ class Job:
             assert len(lines) <= record.command_count <= len(answered) + len(self.unanswered)
 
 
+def _sleep_of(key):
+    return int(key, 16) % 40 / 100
+
+
 def _sha256(content):
     return hashlib.sha256(content).hexdigest()
 
@@ -61,13 +77,13 @@ class User:
     """Works through the Python client."""
 
     def __init__(self, name, seed, service, inputs):
-        self.name, self._inputs = name, inputs
+        self.name, self._service, self._inputs = name, service, inputs
         self._random = random.Random(f"{seed} {name}")
         self._client = SyncComputeClient(service.url, service.secret, retry_seconds=0)
         self._weights = {self._write: 8, self._command: 8, self._pause: 2}
         self._weights |= {self._terminal: 2, self._snapshot: 1, self._fork: 1}
         self.jobs, self.children, self.retries, self.terminals = [], [], 0, 0
-        self.snapshot_ids = []
+        self.snapshot_ids, self.pauses_on_disk = [], 0
         self.stop = threading.Event()
 
     def work(self, after_each=lambda user: None):
@@ -77,14 +93,15 @@ class User:
                 after_each(self)
 
     def _do_job(self):
-        self.jobs.append(job := Job(self._create()))
+        asked_at = time.time()
+        self.jobs.append(job := Job(self._create(), asked_at=asked_at))
         steps, weights = zip(*self._weights.items(), strict=True)
         try:
             for step in self._random.choices(steps, weights, k=self._random.randint(2, 6)):
                 step(job)
         except errors.EnvironmentNotRunning:
             assert job.was_killed
-        job.ended = self._destroy(job.environment)
+        job.ended, job.done_at = self._destroy(job.environment), time.time()
 
     def _create(self):
         options = {"user_id": self.name, "thread_id": "t", "input_objects": self._inputs}
@@ -104,13 +121,14 @@ class User:
         self._retry(self._client.upload_file, environment, path, content, idempotency_key=path)
 
     def _script(self, key):
-        return f"echo {key} >> tally; sleep {self._random.uniform(0, 0.4):.2f}; echo {key}"
+        return f"echo {key} >> tally; sleep {_sleep_of(key)}; echo {key}"
 
     def _command(self, job):
         key, execute = self._key(), self._client.execute_command
         ran = self._retry(execute, job.environment, self._script(key), idempotency_key=key)
         assert ran.stdout == f"{key}\n" or job.was_killed
         job.acknowledged.append(key)
+        job.slept_seconds += _sleep_of(key)
 
     def _terminal(self, job):
         """The script is typed once, and its answer read once, however often the socket drops."""
@@ -140,8 +158,18 @@ class User:
 
     def _pause(self, job):
         self._retry(self._client.pause_environment, job.environment)
-        time.sleep(self._random.uniform(0, 0.6))
+        self._stay_paused(job)
         self._retry(self._client.resume_environment, job.environment)
+
+    def _stay_paused(self, job):
+        """One pause in three lasts until its sandbox has gone, and with it its task."""
+        began = time.time()
+        time.sleep(self._random.uniform(0, 0.6))
+        if self._random.random() < 1 / 3:
+            folder = partial(self._service.sandbox_folder, job.environment.environment_id)
+            wait_for(lambda: job.was_killed or not folder(), "the move to disk", _TIMEOUT_SECONDS)
+            self.pauses_on_disk += 1
+        job.pauses.append((began, time.time()))
 
     def _snapshot(self, job):
         take = self._client.snapshot_environment
@@ -149,12 +177,12 @@ class User:
         self.snapshot_ids.append(taken.snapshot_id)
 
     def _fork(self, job):
-        fork = self._client.fork_environment
+        fork, asked_at = self._client.fork_environment, time.time()
         [environment] = self._retry(fork, job.environment, idempotency_key=self._key())
         child = Job(environment, dict(job.written), list(job.acknowledged), parent=job)
-        child.unanswered = set(job.unanswered)
+        child.unanswered, child.asked_at = set(job.unanswered), asked_at
         self.children.append(child)
-        child.ended = self._destroy(environment)
+        child.ended, child.done_at = self._destroy(environment), time.time()
 
     def _key(self):
         return self._random.randbytes(8).hex()
