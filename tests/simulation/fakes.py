@@ -107,6 +107,9 @@ class FakeSandbox:
                 status = {"command_id": f"cmd_{0:016}", "command": "", "seconds": 0}
                 status |= {"output_end": 0, "outcome": None}
                 return {"status": status, "start": 0, "pieces": []}, b""
+            case "describe_ending":
+                status = {"command_id": arguments["command_id"], "command": "", "seconds": 0}
+                return {"status": status | {"output_end": 0, "outcome": None}}, b""
             case "look_at":
                 content = self.files[arguments["source"]]
                 found = {"size": len(content), "inode": 1, "stamp": content.hex()}
