@@ -5,7 +5,7 @@ import hashlib
 import logging
 import os
 import sys
-from collections.abc import Iterable, MutableMapping
+from collections.abc import Iterable, Mapping, MutableMapping
 from typing import Any, Literal
 
 import structlog
@@ -13,7 +13,7 @@ from pydantic import BaseModel
 
 from gateway_client.contract.commands import ExecuteCommandResponse, RunOptions
 from runtime.settings import Settings
-from supervisor.model.redaction import HIDDEN, first_line, redact
+from supervisor.model.redaction import HIDDEN, KnownValues, first_line
 
 FIELDS = (
     *("request_id", "environment_id", "user_id", "thread_id", "backend_type", "backend_id"),
@@ -81,30 +81,38 @@ def configure_logs(settings: LogSettings, secrets: Iterable[str]) -> None:
     logging.captureWarnings(True)
 
 
-def note_call(request: BaseModel | None, response: BaseModel | None) -> None:
-    """Add the fields of a call that are safe to log to this task's log lines."""
+def note_call(
+    request: BaseModel | None, response: BaseModel | None, variables: Mapping[str, str]
+) -> None:
+    """Add the fields of a call that are safe to log to this task's log lines.
+
+    `variables` are its environment's. Their values are hidden, like those of the call's own.
+    """
     asked, answered = (vars(each) if each else {} for each in (request, response))
     given = asked | answered
     fields = {name: given[name] for name in _CALL_FIELDS if given.get(name) is not None}
     if isinstance(request, RunOptions) and (source := asked.get("command") or asked.get("code")):
-        fields |= command_fields(source)
-    if isinstance(response, ExecuteCommandResponse):
-        fields |= output_fields(response.exit_code, response.stdout, response.stderr)
+        hidden = KnownValues([*variables.values(), *asked.get("env", {}).values()])
+        fields |= command_fields(source, hidden)
+        if isinstance(response, ExecuteCommandResponse):
+            fields |= output_fields(response.exit_code, response.stdout, response.stderr, hidden)
     structlog.contextvars.bind_contextvars(**fields)
 
 
-def command_fields(command: str) -> dict[str, object]:
+def command_fields(command: str, hidden: KnownValues) -> dict[str, object]:
     return {
         "command_sha256": hashlib.sha256(command.encode()).hexdigest(),
         "command_length": len(command),
-        "command_preview": redact(first_line(command), _COMMAND_PREVIEW_CHARACTERS),
+        "command_preview": hidden.head(first_line(command), _COMMAND_PREVIEW_CHARACTERS),
     }
 
 
-def output_fields(exit_code: int, stdout: str, stderr: str) -> dict[str, object]:
+def output_fields(
+    exit_code: int, stdout: str, stderr: str, hidden: KnownValues
+) -> dict[str, object]:
     return {
         "exit_code": exit_code,
         "stdout_bytes": len(stdout.encode()),
         "stderr_bytes": len(stderr.encode()),
-        "stderr_preview": redact(stderr, _STDERR_PREVIEW_CHARACTERS),
+        "stderr_preview": hidden.head(stderr, _STDERR_PREVIEW_CHARACTERS),
     }

@@ -5,7 +5,7 @@ Everything between those two steps happens here, in the order that `Invoker.invo
 """
 
 import contextlib
-from collections.abc import Awaitable, Callable
+from collections.abc import Awaitable, Callable, Mapping
 from functools import partial
 from typing import Any, cast
 
@@ -76,6 +76,7 @@ class Invoker:
     def __init__(self, plane: ControlPlane, throttle: Throttle, admin: BoundHandlers) -> None:
         self.throttle = throttle
         self._manager = plane.manager
+        self._registry = plane.registry
         self._database = plane.services.database
         self._clock = plane.services.clock
         self._limits = plane.services.limits
@@ -141,8 +142,14 @@ class Invoker:
                     await self._audit_failure(event, error)
                 raise
             finally:
-                logs.note_call(request, response)
+                logs.note_call(request, response, self._variables_for(request))
         return cast(ResponseT, response)
+
+    def _variables_for(self, request: RequestModel) -> Mapping[str, str]:
+        if not isinstance(request, EnvironmentRequest):
+            return {}
+        environment = self._registry.get(request.environment_id)
+        return environment.launch.variables if environment and environment.launch else {}
 
     async def _authorize_environment(
         self, principal: Principal, tool: AnyTool, request: RequestModel

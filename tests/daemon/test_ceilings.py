@@ -7,6 +7,7 @@ import pytest
 from daemon.config import build_config
 from daemon.errors import ConfigError
 from daemon.logs import output_fields
+from supervisor.model.redaction import KnownValues
 from tests.simulation.world import SECRETS
 
 
@@ -25,7 +26,7 @@ def test_no_config_lifts_a_tools_limit_without_end(limit):
 
 
 def test_the_log_gets_the_sizes_of_output_and_only_a_clean_start_of_stderr():
-    fields = output_fields(3, "温度", "password=hunter2 " + "x" * 1000)
+    fields = output_fields(3, "温度", "password=hunter2 " + "x" * 1000, KnownValues([]))
     preview = fields.pop("stderr_preview")
     assert fields == {"exit_code": 3, "stdout_bytes": 6, "stderr_bytes": 1017}
     assert preview == "password=[redacted] ".ljust(256, "x")

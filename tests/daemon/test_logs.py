@@ -23,7 +23,7 @@ def test_secrets_are_hidden(text):
 
 
 def test_an_ordinary_command_is_shown_without_its_heredoc():
-    fields = command_fields("python3 - --n=3 <<EOF\nprivate\nEOF")
+    fields = command_fields("python3 - --n=3 <<EOF\nprivate\nEOF", KnownValues([]))
     assert fields["command_preview"] == "python3 - --n=3 <<EOF"
 
 

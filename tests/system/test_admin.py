@@ -237,6 +237,7 @@ def test_no_value_in_any_field_gives_a_500(service, route):
 def test_logs_are_json_with_ids_and_without_content_or_secrets(service):
     env = service.create(env={"V": "private-1"})
     service.client.write_file(env, "/workspace/f", "private-2")
+    service.client.execute_command(env, "echo $V $W >&2", env={"W": "private-4"})
     command = 'API_KEY=private-3 cat f\necho \'\n{"event": "forged"}\''
     body = service.signed("execute_command", environment_id=env.environment_id, command=command)
     service.http.post("/tools/execute_command", json=body, headers={"X-Request-Id": "trace-7"})
