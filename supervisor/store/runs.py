@@ -72,10 +72,11 @@ def end(transaction: Transaction, request: EndRunRequest, stop: StopOptions) -> 
     is_root = parent is None and state != "ENDED"
     if state != "ACTIVE" or row.state != State.RUNNING:
         return Ending(row, is_root)
+    # Without CROSS JOIN, SQLite reads all of the environment's runs for each descendant.
     cancelled = transaction.column(
         """
         WITH RECURSIVE tree (run_id) AS (
-            VALUES (?2) UNION SELECT r.run_id FROM tree JOIN exec_runs r
+            VALUES (?2) UNION SELECT r.run_id FROM tree CROSS JOIN exec_runs r
                 ON r.environment_id = ?1 AND r.parent_run_id = tree.run_id
         )
         UPDATE exec_runs SET state = 'CANCELLING'

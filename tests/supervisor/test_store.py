@@ -10,15 +10,17 @@ from gateway_client import State, errors
 from gateway_client.contract.admin.environments import EnvironmentQuery
 from gateway_client.contract.admin.usage import PendingUsageRequest, UsageSummaryQuery
 from gateway_client.contract.environments import OutputManifest
+from gateway_client.contract.runs import BeginRunRequest, EndRunRequest
 from runtime.backends.base import Resources
 from supervisor.model.clock import wall_clock
 from supervisor.model.rows import EnvironmentRow, Launch, StopOptions
 from supervisor.model.states import IllegalTransition
-from supervisor.store import environments, history, search, usage
+from supervisor.store import environments, history, runs, search, usage
 from supervisor.store.audit import AuditEvent
 from supervisor.store.backups import Backups
 from supervisor.store.database import StorageSettings, open_database
 from tests.harness.clock import EPOCH
+from tests.harness.steps import sql_steps_in
 
 EVENT = AuditEvent(actor="admin", request_id="r", operation="test", created_at=EPOCH)
 LAUNCH = Launch(resources=Resources(1, 1, 1, 1), variables={"TOKEN": "the user's own"})
@@ -94,20 +96,33 @@ async def test_unpaid_records_do_not_hide_later_ones(database):
 
 
 async def test_a_page_of_stopped_environments_costs_no_more_as_history_grows(database):
-    def steps_for_a_page(transaction):
-        steps = []
-        transaction._connection.set_progress_handler(lambda: bool(steps.append(1)), 1)
-        page = search.page(transaction, EnvironmentQuery(state=State.STOPPED, limit=2))
-        transaction._connection.set_progress_handler(None)
-        assert len(page) == 3
-        return len(steps)
-
+    query = EnvironmentQuery(state=State.STOPPED, limit=2)
     costs = []
     for numbers in (range(5), range(5, 50)):
         for n in numbers:
             await add(database, f"env_{n:02}", State.STOPPED)
-        costs.append(await database.write(steps_for_a_page))
+        page, steps = await database.write(sql_steps_in, search.page, query)
+        assert len(page) == 3
+        costs.append(steps)
     assert 0 < costs[1] <= costs[0]
+
+
+async def test_ending_a_run_takes_the_same_steps_for_each_descendant(database):
+    def begin_all(transaction, name, count):
+        for number in range(count):
+            parent = str(number // 2) if number else None
+            fields = {"environment_id": name, "run_id": str(number), "parent_run_id": parent}
+            runs.begin(transaction, BeginRunRequest(**fields))
+
+    costs = []
+    for name, count in (("env_1", 20), ("env_2", 200)):
+        await add(database, name, State.RUNNING, runtime_scope_id=name)
+        await database.write(begin_all, name, count)
+        request = EndRunRequest(environment_id=name, run_id="0")
+        ending, steps = await database.write(sql_steps_in, runs.end, request, StopOptions())
+        assert len(ending.cancelled) == count - 1
+        costs.append(steps)
+    assert costs[1] <= 10 * costs[0]
 
 
 async def test_a_database_has_one_daemon_and_keeps_its_identity(tmp_path):
