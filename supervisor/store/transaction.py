@@ -61,7 +61,8 @@ class Transaction:
 
     def delete_before(self, table: str, key: str, column: str, time: datetime, limit: int) -> int:
         """Delete up to `limit` rows whose `column` is before `time`, and return how many."""
-        old = f"SELECT {key} FROM {table} WHERE {column} < ? LIMIT ?"
+        # Without the outer SELECT, SQLite scans the whole table for a key of several columns.
+        old = f"SELECT * FROM (SELECT {key} FROM {table} WHERE {column} < ? LIMIT ?)"
         return self.change(f"DELETE FROM {table} WHERE ({key}) IN ({old})", time, limit)
 
     def _execute(self, sql: str, values: tuple[object, ...]) -> apsw.Cursor:

@@ -5,6 +5,7 @@ import trio
 from gateway_client.contract.auth import AuthContext
 from supervisor.store import nonces
 from tests.harness.clock import EPOCH, virtual_clock
+from tests.harness.steps import sql_steps_in
 from workers.nonce_gc import BATCH, INTERVAL_SECONDS, collect_nonces
 
 
@@ -28,3 +29,14 @@ async def test_one_round_deletes_all_expired_nonces_and_no_other(database, mock_
         await trio.lowlevel.checkpoint()
     assert await database.write(claim_all, ["young"], 1) == 0
     assert await database.write(claim_all, old, 1) == len(old)
+
+
+async def test_a_batch_costs_no_more_in_a_larger_table(database):
+    costs, now = [], EPOCH + timedelta(seconds=2)
+    for count in (20, 200):
+        await database.write(claim_all, [f"old {count} {n}" for n in range(count)], 1)
+        await database.write(claim_all, [f"young {count} {n}" for n in range(count)], 3)
+        deleted, steps = await database.write(sql_steps_in, nonces.delete_expired, now, 5)
+        assert deleted == 5
+        costs.append(steps)
+    assert costs[1] <= costs[0]
