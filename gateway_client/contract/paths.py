@@ -5,7 +5,7 @@ from __future__ import annotations
 import os
 import re
 import unicodedata
-from collections.abc import Iterable
+from collections.abc import Iterable, Set
 
 from gateway_client.contract.errors import InvalidPath
 
@@ -42,6 +42,11 @@ def is_within(path: str, roots: Iterable[str]) -> bool:
         if path.startswith(root) and path[len(root) : len(root) + 1] in "/":
             return True
     return False
+
+
+def is_within_set(path: str, roots: Set[str]) -> bool:
+    """Like `is_within`, in a time that does not grow with the number of roots."""
+    return path in roots or not roots.isdisjoint(ancestors(path))
 
 
 def ancestors(path: str) -> list[str]:

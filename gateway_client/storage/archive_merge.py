@@ -24,8 +24,9 @@ class Merge:
         """`new` describes only the paths in `covered`, where "" means everything."""
         self._stored, self._new = stored, new
         before, theirs, ours = (index_of(members_in(each)) for each in (base, stored, new))
-        unseen = {} if "" in covered else before
-        unseen = {n: d for n, d in unseen.items() if not paths.is_within(n, covered)}
+        roots = set(covered)
+        unseen = {} if "" in roots else before
+        unseen = {n: d for n, d in unseen.items() if not paths.is_within_set(n, roots)}
         parts = Parts(before, theirs, ours)
         old, other, own = map(parts.split, (before, theirs, unseen | ours))
         # By name in the result, for the members of each side.

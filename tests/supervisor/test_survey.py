@@ -4,6 +4,7 @@ from gateway_client import InputObject
 from runtime.protocol.files import ScanEntry
 from supervisor.environments.transfer import survey
 from supervisor.objects.settings import ObjectStorageSettings
+from tests.harness.steps import calls_in
 
 ROOTS = ["/workspace"]
 INPUT = InputObject(object_key="k", sha256="0" * 64, size_bytes=1, mount_path="/workspace/d/in")
@@ -51,3 +52,13 @@ def test_limits_keep_as_many_files_as_they_can():
 def test_nested_roots_are_scanned_once():
     roots = ["/workspace/a/b", "/workspace/ab", "/workspace/a", "/workspace/a"]
     assert survey.outermost(roots) == ["/workspace/a", "/workspace/ab"]
+
+
+def test_each_missing_input_is_not_compared_with_each_output_path():
+    def calls_for(count):
+        names = [f"/workspace/d/{number}" for number in range(count)]
+        inputs = [INPUT.model_copy(update={"mount_path": each}) for each in names]
+        assert survey.survey(names[::2], [], inputs, True).deleted == inputs[::2]
+        return calls_in(survey.survey, names[::2], [], inputs, True)
+
+    assert calls_for(200) <= 10 * calls_for(20)

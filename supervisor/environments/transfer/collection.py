@@ -293,10 +293,10 @@ class LastCollection(Collection):
         options, self._is_narrowed = stop.options, stop.is_narrowed
         roots = survey.outermost(options.output_paths) or self._default_roots
         if not options.persist_outputs:
-            self._discard_automatic_syncs([])
+            self._discard_automatic_syncs(set())
             return None
         if not stop.is_narrowed and roots != self._default_roots:
-            self._discard_automatic_syncs(roots)
+            self._discard_automatic_syncs(set(roots))
         allow_partial = options.allow_partial or options.force_destroy
         self.sandbox.agent.prepare_to_collect()
         try:
@@ -316,11 +316,11 @@ class LastCollection(Collection):
             return "force_destroy gave up the results that were past a limit or unreadable"
         return None
 
-    def _discard_automatic_syncs(self, roots: list[str]) -> None:
+    def _discard_automatic_syncs(self, roots: set[str]) -> None:
         """If the caller never asked for a sync, keep only the files that the destroy names."""
         published = self._published
         if self.launch.sync_interval_seconds is None and not published.told_revision:
-            outside = [path for path in published.artifacts if not paths.is_within(path, roots)]
+            outside = [path for path in published.artifacts if not paths.is_within_set(path, roots)]
             for root in published.archives:
                 self.baseline.archives.pop(root, None)
             published.discard(outside, list(published.archives))

@@ -72,12 +72,14 @@ def survey(
             found.skip(root, "too_many_files")
         return found
 
+    scanned = set(roots)
+
     def is_gone(path: str, real_path: str) -> bool:
         if path in files:
             return False
         seen_as = paths.escape_path(real_path)
-        return paths.is_within(seen_as, roots) and unseen_below.isdisjoint(
-            [*paths.ancestors(seen_as), seen_as]
+        return paths.is_within_set(seen_as, scanned) and not paths.is_within_set(
+            seen_as, unseen_below
         )
 
     found.deleted = [i for i in inputs if not i.read_only and is_gone(i.mount_path, i.real_path)]
