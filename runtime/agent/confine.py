@@ -9,6 +9,7 @@ from __future__ import annotations
 import contextlib
 import errno
 import os
+import re
 import stat
 import unicodedata
 from collections.abc import Iterator
@@ -20,6 +21,8 @@ _READ_ONLY_ROOTS = (*paths.READ_ONLY_ROOTS, places.INPUTS)
 # A file tool runs in the agent, and so would reach the agent's own memory and descriptors.
 SYSTEM_ROOTS = ("/proc", "/sys", "/dev", "/.exec")
 _STEP = os.O_PATH | os.O_DIRECTORY | os.O_NOFOLLOW
+# The escapes that `paths.escape_name` writes. A name such as `a%20b` has none of them.
+_ESCAPE = re.compile(r"%(?:[0189A-F][0-9A-F]|25|5C|7F)")
 
 also_readable: list[str] = []
 """The image's WORKDIR."""
@@ -225,7 +228,7 @@ def respell(path: str, view: View = OWN) -> str:
 
 
 def _unescape(view: View, folder: str, escaped: str) -> str | None:
-    if "%" in escaped:
+    if _ESCAPE.search(escaped):
         with contextlib.suppress(OSError):
             return next((n for n in view.names_in(folder) if paths.escape_name(n) == escaped), None)
     return None

@@ -7,13 +7,12 @@ cannot outlast a daemon that was killed.
 from __future__ import annotations
 
 import contextlib
-import itertools
 import json
 import os
 import resource
 import signal
 import sys
-from collections.abc import Callable, Generator
+from collections.abc import Callable, Generator, Iterator
 
 from gateway_client.contract import paths
 from runtime.agent import confine, disk, walk
@@ -84,8 +83,7 @@ def _hash(view: Unlinked, call: files.HashTree) -> files.HashPage:
     hashed: list[files.Hashed] = []
     room, bytes_left = MAX_LISTING_CHARACTERS, _HASHED_BYTES_PER_PAGE
     with contextlib.closing(_walk_all(view, call.path)) as found:
-        entries = (e for e in found if not e.descend or (call.with_folders and e.path != call.path))
-        for entry in itertools.islice(entries, call.offset, None):
+        for entry in _after_earlier_pages(found, call):
             if len(hashed) == call.limit or min(room, bytes_left) < 0:
                 return files.HashPage(files=hashed, truncated=True)
             size, sha256 = _digest(entry)
@@ -94,6 +92,22 @@ def _hash(view: Unlinked, call: files.HashTree) -> files.HashPage:
             hashed.append(files.Hashed(size=size, sha256=sha256, mode=mode, **names))
             room, bytes_left = room - sum(map(len, names.values())), bytes_left - size
     return files.HashPage(files=hashed, truncated=False)
+
+
+def _after_earlier_pages(found: Iterator[walk.Entry], call: files.HashTree) -> Iterator[walk.Entry]:
+    """Every page walks from the top, so the files of earlier pages must cost no `stat`."""
+    passed = 0
+
+    def is_due(*_: object) -> bool:
+        nonlocal passed
+        passed += 1
+        return passed > call.offset
+
+    for entry in found:
+        entry.keeps = is_due if passed < call.offset else None
+        is_listed = not entry.descend or (call.with_folders and entry.path != call.path)
+        if is_listed and is_due():
+            yield entry
 
 
 def _walk_all(view: Unlinked, path: str) -> Generator[walk.Entry, None, None]:
