@@ -13,6 +13,7 @@ import re
 import stat
 import time
 from collections.abc import Generator, Iterable, Iterator
+from functools import cache
 
 from gateway_client.contract import exclusions, paths
 from gateway_client.contract.errors import InvalidPath
@@ -55,6 +56,8 @@ class Scan:
         self._wanted_places: set[str] = set()
         self._wanted_contents: dict[tuple[int, int | None], set[str]] = {}
         self._exclusions = exclusions.Exclusions(_names_in, excluded)
+        # Judging a folder lists it, and many roots can lie in one folder.
+        self._kind_of_ancestor = cache(self._exclusions.kind_of)
         self._unlocked = unlocked
         # A Pod's volumes give every folder this bit, so there it is not the user's choice.
         self._inherited = os.stat(paths.WORKSPACE).st_mode & stat.S_ISGID
@@ -70,7 +73,7 @@ class Scan:
             if not paths.is_within(real, paths.OUTPUT_ROOTS):
                 yield found(root, "symlink")
                 return
-            above = (self._exclusions.kind_of(each, True) for each in paths.ancestors(real)[1:])
+            above = (self._kind_of_ancestor(each, True) for each in paths.ancestors(real)[1:])
             inherited_kind = next(filter(None, above), None)
             for entry in self._walk(real, root):
                 yield self._classify(entry, real + entry.path[len(root) :], inherited_kind)
