@@ -27,6 +27,7 @@ from benchmarks.gateway import gateway_growth, store_artifacts
 from benchmarks.other_ways import other_ways_to_run
 from benchmarks.previews import preview_speed
 from benchmarks.repository import repository_turn
+from benchmarks.scaling import admin_lists, scaling_daemon, tools_and_turns
 from benchmarks.terminals import keystrokes
 from benchmarks.timing import CHARTED, flush_times, print_times
 from benchmarks.workdirs import workdir_start
@@ -146,6 +147,15 @@ async def paused(minio: Minio) -> Verdicts:
             yield is_met
 
 
+async def scaling(_: Minio) -> Verdicts:
+    """On the directory store, which takes less time for each file than MinIO."""
+    with scaling_daemon() as service:
+        async for is_met in tools_and_turns(service):
+            yield is_met
+    with scaling_daemon() as small, scaling_daemon() as large:
+        yield await admin_lists(small, large)
+
+
 async def kubernetes(minio: Minio) -> Verdicts:
     """On the cluster that KUBECONFIG names, with no relay in between and the default helper."""
     direct = {"kubernetes.kubeconfig": os.environ["KUBECONFIG"], "kubernetes.helper_cpu": 0.25}
@@ -161,7 +171,7 @@ async def kubernetes(minio: Minio) -> Verdicts:
 ON_ONE_HOST = (
     *(beside_peers, files, under_load, with_history, console, features),
     *(interactive, forks, e2b, gateway, repository),
-    *(kept_turn, burst, searches, storing, paused),
+    *(kept_turn, burst, searches, storing, paused, scaling),
 )
 BENCHMARKS = {each.__name__: each for each in (*ON_ONE_HOST, kubernetes)}
 
