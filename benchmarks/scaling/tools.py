@@ -180,6 +180,10 @@ async def workdir_files(client: ComputeClient, count: int, watch: Stopwatch) -> 
         while (page := await client.hash_workdir_files(workdir, offset=offset)).truncated:
             offset += len(page.files)
 
+    async def list_all(after: str = "") -> None:
+        while (page := await client.list_workdir_files(workdir, folder, after=after)).truncated:
+            after = page.entries[-1].name
+
     folder, packed = "/workspace/d", io.BytesIO()
     with tarfile.open(fileobj=packed, mode="w:gz") as tar:
         for number in range(count):
@@ -188,8 +192,7 @@ async def workdir_files(client: ComputeClient, count: int, watch: Stopwatch) -> 
     workdir = await client.create_workdir(user_id=_USER)
     await watch("unpack_workdir_files", client.unpack_workdir_files(workdir, packed))
     await watch("get_workdir", client.get_workdir(workdir))
-    # Each page reads all names of the folder, so all pages together take quadratic time.
-    await watch("list_workdir_files, one page", client.list_workdir_files(workdir, folder))
+    await watch("list_workdir_files, all pages", list_all())
     await watch("hash_workdir_files, all pages", hash_all())
     await watch("glob_workdir_files", client.glob_workdir_files(workdir, "**/*77"))
     await watch("grep_workdir_files", client.grep_workdir_files(workdir, "77"))
@@ -236,7 +239,7 @@ SCENARIOS = (
     ("Bytes in a streamed file", 5_000_000, 3, large_file),
     ("Files in a folder", 1000, 3, tree),
     ("Files that are stored", 200, 1, stored_files),
-    ("Files in a workdir", 1000, 3, workdir_files),
+    ("Files in a workdir", 2000, 3, workdir_files),
     ("Commands, previews, workdirs", 10, 1, handles),
     ("Child runs", 100, 1, runs),
 )
