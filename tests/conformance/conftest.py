@@ -147,6 +147,9 @@ def reused(service):
 def client(service, store_relay, reused):
     log_start = len(service.log_text())
     yield service.client
+    # pytest shows these if the test has failed.
+    lines = service.log_text()[log_start:].splitlines()
+    print(*(each for each in lines if '"level": "info"' not in each), sep="\n")
     store_relay.refuse_requests_with = None
     for left in service.client.list_environments(user_id="ada", thread_id="t1").environments:
         if left.environment_id not in [env.environment_id for env in reused]:

@@ -182,7 +182,7 @@ def test_the_home_folder_is_stored_with_one_usage_record(sdk, service):
     [record] = service.usage_of(SimpleNamespace(environment_id=f"env_{sdk('results')}"))
     [artifact] = record.artifacts
     assert (record.user_id, artifact.real_path) == ("ada", "/workspace/answer.txt")
-    [stored] = service.folder.rglob(artifact.object_key)
+    stored = service.folder / "data/objects" / artifact.object_key
     assert stored.read_text() == "42\n"
 
 

@@ -1,3 +1,5 @@
+import contextlib
+import fcntl
 import os
 import pwd
 import shutil
@@ -63,8 +65,11 @@ class Installs:
 
     def __exit__(self, *_):
         if "unprivileged" in vars(self):
-            # This ends the process that keeps rootless Podman's namespaces alive.
-            self.unprivileged.run("podman", "system", "migrate")
+            # This ends the process that keeps rootless Podman's namespaces alive. It also stops
+            # all of that user's containers, so only the last test run that uses the account may.
+            with self._account_lock, contextlib.suppress(BlockingIOError):
+                fcntl.flock(self._account_lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
+                self.unprivileged.run("podman", "system", "migrate")
         shutil.rmtree(self.folder)
 
     def build(self, source):
@@ -97,6 +102,8 @@ class Installs:
 
     @cached_property
     def unprivileged(self):
+        self._account_lock = (CACHE / f"{UNPRIVILEGED}.lock").open("w")
+        fcntl.flock(self._account_lock, fcntl.LOCK_SH)
         # That user cannot write bytecode there, and would compile all of it at every start.
         run(self.from_wheel / "python", "-Ic", "import daemon.cli.serve, supervisor.objects.s3")
         account = Account(self.from_wheel / "exec-service", UNPRIVILEGED)
