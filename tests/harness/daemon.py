@@ -161,7 +161,12 @@ class Daemon:
     def stop(self, how=signal.SIGTERM):
         if self.process:
             self.process.send_signal(how)
-            return self.process.wait(40)
+            try:
+                return self.process.wait(40)
+            except BaseException:
+                # One that stayed would keep the test run from ending.
+                self.process.kill()
+                raise
         return None
 
     def restart(self, how=signal.SIGKILL):

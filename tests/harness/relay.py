@@ -96,4 +96,6 @@ class Relay:
                 if self.lose_reply_with and self.lose_reply_with in reply:
                     break
                 client.sendall(reply)
+        # Also after a reset, or the client would wait for ever on a connection that looks open.
+        with contextlib.suppress(OSError):
             client.shutdown(socket.SHUT_RDWR)
