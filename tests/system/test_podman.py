@@ -20,7 +20,7 @@ def shared_daemon():
     settings = {
         "images.default": ALIAS,
         "local.gpus": ["/dev/zero:/dev/gpu0"],
-        "warm_pools.pools": [{"min_idle": 2}],
+        "warm_pools.pools": [{"min_idle": 2, "max_idle": 2}],
     }
     try:
         with Daemon("podman", settings) as daemon:
