@@ -81,6 +81,7 @@ def proxy(service, tmp_path_factory):
         for old, new in {
             "PORT": port,
             "DAEMON": service.url,
+            "http://127.0.0.1:9020": service.url,
             "HUNG": hung.url,
             "CLOSED": free_port(),
         }.items():
