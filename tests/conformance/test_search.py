@@ -56,13 +56,3 @@ def test_a_refused_read_advises_only_what_works(client, env, sh):
     assert "download_file" not in long_line.value.message + binary.value.message
     [advice] = re.findall("`(.*)`", long_line.value.message)
     assert sh(advice).stdout.startswith("second\0")
-
-
-@pytest.mark.needs("workdirs")
-def test_the_bridge_searches_in_the_same_way(service, client):
-    workdir = client.create_workdir(user_id="ada")
-    sh = partial(client.execute_command, service.create(workdir_id=workdir.workdir_id))
-    sh(ENCODED)
-    assert_skipped_files_are_named(partial(client.grep_workdir_files, workdir))
-    sh(f"rm *; {LONG_LINE}")
-    assert_a_long_line_is_one_line(partial(client.grep_workdir_files, workdir))

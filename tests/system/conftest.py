@@ -10,7 +10,6 @@ from tests.harness.forks import preload
 preload("mcp.server.streamable_http_manager")
 
 SHORT_TIMEOUTS = {
-    "limits.search_timeout_seconds": 2,
     "cleanup.interval_seconds": 1,
     "object_storage.max_upload_attempts": 1,
 }

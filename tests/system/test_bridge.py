@@ -8,11 +8,13 @@ import random
 import tarfile
 from collections import Counter
 from concurrent.futures import ThreadPoolExecutor
+from functools import partial
 
 import pytest
 
 from gateway_client import WorkdirRef, errors
 from gateway_client.contract.tools import STREAMS, TOOLS
+from tests.conformance import test_search as searches
 from tests.harness.daemon import Daemon
 from tests.harness.requests import WORKDIR_FIELDS, refusal
 
@@ -275,9 +277,22 @@ def test_odd_entries_hang_nothing_and_odd_names_can_be_used(client, workdir, sh)
     assert (page.truncated, len(page.entries), names(rest)) == (True, 1000, ["999"])
 
 
-def test_a_slow_search_ends_and_holds_up_nothing_meanwhile(client, workdir, sh):
-    sh("printf 'a%.0s' {1..80} > f; echo ! >> f")
-    with ThreadPoolExecutor() as pool:
+def test_the_bridge_searches_as_a_sandbox_does(client, workdir, sh):
+    grep = partial(client.grep_workdir_files, workdir)
+    sh(searches.ENCODED)
+    searches.assert_skipped_files_are_named(grep)
+    sh(f"rm *; {searches.LONG_LINE}")
+    searches.assert_a_long_line_is_one_line(grep)
+
+
+def test_a_slow_search_ends_and_holds_up_nothing_meanwhile():
+    # The worker has a low priority, so on a busy host no other test's search may have this limit.
+    hasty = Daemon(settings={"limits.search_timeout_seconds": 2})
+    with hasty, ThreadPoolExecutor() as pool:
+        client = hasty.client
+        workdir = client.create_workdir(user_id="ada")
+        sh = partial(client.execute_command, hasty.create(workdir_id=workdir.workdir_id))
+        sh("printf 'a%.0s' {1..80} > f; echo ! >> f")
         search = pool.submit(client.grep_workdir_files, workdir, "(a+)+$", regex=True)
         answered = 0
         while not search.done():
