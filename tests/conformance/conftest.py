@@ -15,6 +15,7 @@ from tests.harness.origins import INDEX_ADDRESS
 from tests.harness.protected_origin import trust_protected_origins
 from tests.harness.relay import Relay
 from tests.harness.variants import FEATURES, VARIANTS
+from tests.harness.waiting import wait_for
 
 EVERY_LIMIT = {"cpu", "file_size", "memory", "processes"}
 WITHOUT_CGROUPS = {"file_size", "processes"}
@@ -145,6 +146,9 @@ def reused(service):
 
 @pytest.fixture(autouse=True)
 def client(service, store_relay, reused):
+    if service.runtime == "kubernetes":
+        # After a restart, a create is refused if the Pod that probes the limits is slow to start.
+        wait_for(service.client.check_ready, "the probe", 120)
     log_start = len(service.log_text())
     yield service.client
     # pytest shows these if the test has failed.
