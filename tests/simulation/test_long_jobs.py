@@ -4,6 +4,7 @@ import pytest
 import trio
 
 from gateway_client import errors
+from runtime.backends.sandbox import Sandbox
 from runtime.egress.policy import Egress
 from tests.simulation.fakes import FakeBackend, FakeSandbox
 from tests.simulation.world import at_once, outcome_of
@@ -54,6 +55,18 @@ async def test_an_extension_at_the_deadline_is_granted_whole_or_refused(
     assert world.ids_in("RUNNING") == ({env.environment_id} if is_granted else set())
     await trio.sleep(100)
     assert world.usage_of(env)[0]["runtime_seconds"] == (200 if is_granted else 100)
+
+
+async def test_a_lowered_deadline_is_reported_though_it_passes_before_the_agent_answers(
+    world, autojump_clock, monkeypatch
+):
+    await world.start()
+    env = await world.create(max_runtime_seconds=100)
+    await trio.sleep(9.5)
+    monkeypatch.setattr(Sandbox, "reconfigure", lambda _: trio.sleep(2))
+    lowered = await world.call(env, "extend_environment", max_runtime_seconds=1)
+    await trio.sleep(5)
+    assert lowered.max_runtime_seconds == world.usage_of(env)[0]["runtime_seconds"] == 10
 
 
 async def test_syncing_at_intervals_keeps_one_version_and_outlasts_faults(world, autojump_clock):

@@ -87,7 +87,8 @@ class Deadline(Phase):
         finally:
             if self.scope.deadline != stored:
                 # An agent that is out of reach gets the deadline when it is attached again.
-                with contextlib.suppress(ExecServiceError):
+                # Past the deadline, the stop would refuse a request that has been carried out.
+                with contextlib.suppress(ExecServiceError), trio.move_on_at(stored):
                     await self._set(stored)
 
     async def _set(self, deadline: float) -> bool:
