@@ -49,6 +49,7 @@ from supervisor.tree.supervisor import Child, Supervisor
 from workers.backup_scrub import scrub_backups
 from workers.cleanup import clean_up
 from workers.health import check_health
+from workers.heap_trim import trim_heaps
 from workers.heartbeat import save_activity
 from workers.nonce_gc import collect_nonces
 from workers.pool_upkeep import empty_pools_at_exit, maintain_pools
@@ -171,3 +172,4 @@ def start_control_plane(plane: ControlPlane) -> None:
     start(Child("warm_pools", partial(maintain_pools, plane.pools)))
     start(Child("store_sweep", partial(sweep_store, services)))
     start(Child("nonce_gc", partial(collect_nonces, services.database, services.clock)))
+    start(Child("heap_trim", trim_heaps))
