@@ -99,7 +99,7 @@ class User:
         try:
             for step in self._random.choices(steps, weights, k=self._random.randint(2, 6)):
                 step(job)
-        except errors.EnvironmentNotRunning:
+        except (errors.EnvironmentNotRunning, errors.SandboxRestarted):
             assert job.was_killed
         job.ended, job.done_at = self._destroy(job.environment), time.time()
 
