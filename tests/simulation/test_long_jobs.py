@@ -1,4 +1,5 @@
 import json
+from functools import partial
 
 import pytest
 import trio
@@ -63,7 +64,7 @@ async def test_a_lowered_deadline_is_reported_though_it_passes_before_the_agent_
     await world.start()
     env = await world.create(max_runtime_seconds=100)
     await trio.sleep(9.5)
-    monkeypatch.setattr(Sandbox, "reconfigure", lambda _: trio.sleep(2))
+    monkeypatch.setattr(Sandbox, "reconfigure", staticmethod(partial(trio.sleep, 2)))
     lowered = await world.call(env, "extend_environment", max_runtime_seconds=1)
     await trio.sleep(5)
     assert lowered.max_runtime_seconds == world.usage_of(env)[0]["runtime_seconds"] == 10
