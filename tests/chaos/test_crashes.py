@@ -143,7 +143,9 @@ def test_crashes_lose_no_result_and_bill_once(tmp_path, kills, seed):
                 jobs[record.environment_id].check(record, minio)
             rows = list(every(service, routes.ENVIRONMENTS, "environments", "before_id"))
             others = [row for row in rows if row.user_id and row.environment_id not in jobs]
-            assert {row.state for row in others} <= {State.FAILED}
+            for row in others:
+                story = [each for each in service.log_lines() if row.environment_id in str(each)]
+                assert row.state == State.FAILED, "\n".join(map(str, [row, *story]))
             assert any(job.acknowledged for job in e2b_user.jobs)
             check_snapshots(service, minio, users)
 

@@ -345,8 +345,14 @@ def unmount_below(folder):
 
 def delete_folder(folder):
     """Delete a folder that may hold sandboxes' volumes."""
-    unmount_below(folder)
-    shutil.rmtree(folder)
+
+    def is_deleted():
+        # Podman goes on with a start that a killed daemon asked for, and may add files.
+        unmount_below(folder)
+        shutil.rmtree(folder, ignore_errors=True)
+        return not os.path.lexists(folder)
+
+    wait_for(is_deleted, f"{folder} to go")
 
 
 def memory_of(pid, field="VmHWM"):
