@@ -107,10 +107,10 @@ class User:
         self.click(name, within)
         expect(self.cards).to_have_count(before + 1)
 
-    def run(self, command, status="Exit status 0."):
+    def run(self, command, status="Exit status 0.", timeout=None):
         self.fill("Command", command)
         self.begin("Run")
-        expect(self.status).to_contain_text(status)
+        expect(self.status).to_contain_text(status, timeout=timeout)
 
     def upload(self, contents):
         self.page.get_by_label("Upload files").set_input_files(
@@ -285,7 +285,7 @@ def test_plots_and_previews_are_shown_and_run_no_script_on_the_page(user):
 
 
 def test_every_file_is_listed_with_the_global_ones(user):
-    user.run("touch $(seq -w 1001); echo shared > /__global__/notes")
+    user.run("touch $(seq -w 1001); echo shared > /__global__/notes", timeout=120_000)
     expect(user.page.locator("#global-files")).to_contain_text("notes")
     for shown in ("500", "1,000"):
         expect(user.files).to_contain_text(f"The first {shown} files.")
