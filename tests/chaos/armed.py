@@ -30,6 +30,10 @@ def _is_for(purpose):
     return lambda _, row, *rest: row.purpose == purpose
 
 
+def _is_a_workspace(link, *_):
+    return link.match("env_*/workspace")
+
+
 # Each step: a function, whether to die before or after it, and on which of its calls.
 STEPS = {
     "cold row stored": (Registry, "add", "before", _is_now("CREATING")),
@@ -64,6 +68,7 @@ if os.geteuid() == 0:
     STEPS["volume deleted"] = (LocalBackend, "_delete_volume", "after", None)
     SNAPSHOT_STEPS |= {
         "base filled": (LocalBackend, "seal_base", "before", None),
+        "child's folder half made": (Path, "symlink_to", "after", _is_a_workspace),
         "frozen": (LocalBackend, "freeze", "after", None),
         "not yet thawed": (LocalBackend, "thaw", "before", None),
     }

@@ -14,6 +14,7 @@ import pytest
 from gateway_client import State, errors
 from tests.chaos.armed import SNAPSHOT_STEPS, arm
 from tests.harness.daemon import Daemon, mounts_below
+from tests.harness.restores import set_aside
 from tests.harness.snapshots import output_of, pause_on_disk
 from tests.harness.waiting import wait_for
 
@@ -71,6 +72,7 @@ def test_a_kill_at_any_step_loses_nothing_leaks_nothing_and_bills_what_ran(servi
 
     fork = partial(client.fork_environment, env, 2, idempotency_key="k")
     killed_at("base filled", fork)
+    killed_at("child's folder half made", fork)
     killed_at("children running", fork)
     children = repeated(fork)
     for child in children:
@@ -110,6 +112,7 @@ def test_a_kill_at_any_step_loses_nothing_leaks_nothing_and_bills_what_ran(servi
     assert (store / result.object_key).read_text() == "snapshot\npaused\n"
     assert not steps_left
 
+    assert set_aside(service) == set()
     records = {each.environment_id: each for each in client.list_pending_usage().records}
     assert records.keys() == {each.environment_id for each in (env, *children)}
     record = records[env.environment_id]

@@ -199,10 +199,11 @@ class SandboxFolder:
             with closing(os.open(made[-1], os.O_WRONLY | os.O_CREAT, 0o600)) as journal:
                 allocate(journal, 0, JOURNAL_BYTES)
             Volume.holding(volume_files).ballast.touch(0o600)
-            is_inside = volume_files.is_relative_to(self.path)
-            self.volume_link.symlink_to(parent.relative_to(self.path) if is_inside else parent)
             for name in self.writable.values():
                 (self.path / name).symlink_to(f"{self.volume_link.name}/{name}")
+            # It comes last. After a crash, a base's files without the journal would look used.
+            is_inside = volume_files.is_relative_to(self.path)
+            self.volume_link.symlink_to(parent.relative_to(self.path) if is_inside else parent)
         if self.host_uid:
             for path in made:
                 os.chown(path, self.host_uid, self.host_uid)
