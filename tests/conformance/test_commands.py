@@ -112,6 +112,7 @@ def test_a_command_that_kills_other_processes_leaves_the_sandbox_working(sh, att
     assert sh("echo next").stdout == "next\n"
 
 
+@pytest.mark.any_user
 def test_a_flood_is_cut_and_costs_no_memory(service, env, sh):
     def peaks():
         return memory_of(service.process.pid), service.agent_memory(env.environment_id)
@@ -156,6 +157,7 @@ def test_a_key_runs_its_call_once(client, env, sh):
     assert sh("cat tally w").stdout == "tt\nfirst++"
 
 
+@pytest.mark.any_user
 def test_the_deadline_ends_a_command_and_the_bill(service, client, minio):
     env = service.create(max_runtime_seconds=2)
     result = client.execute_command(env, "echo kept > f; echo go; sleep 60", timeout_seconds=60)
@@ -171,6 +173,7 @@ def test_the_deadline_ends_a_command_and_the_bill(service, client, minio):
 
 @pytest.mark.image
 @pytest.mark.needs("python")
+@pytest.mark.any_user
 def test_the_image_analyses_and_plots_in_chinese(sh):
     script = (
         "import warnings; warnings.simplefilter('error')\n"

@@ -93,6 +93,7 @@ def test_an_edit_with_plain_newlines_keeps_a_files_crlf(client, env):
     assert client.download_file(env, "/workspace/f") == b"r\r\nt\r\n"
 
 
+@pytest.mark.any_user
 def test_large_content_works_up_to_the_limits(service, client, env, sh):
     client.write_file(env, "/workspace/f", "a" * 100_000 + "b" * 200_000)
     client.edit_file(env, "/workspace/f", "b" * 200_000, "c" * 200_000)
@@ -118,6 +119,7 @@ def test_large_content_works_up_to_the_limits(service, client, env, sh):
         client.edit_file(env, "/tmp/big", "a", "b")
 
 
+@pytest.mark.any_user
 def test_parallel_edits_and_writes_are_all_kept(client, env):
     client.write_file(env, "/workspace/f", "".join(f"<{n}>\n" for n in range(40)))
     versions = [str(n % 10) * 200_000 for n in range(40)]
