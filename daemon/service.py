@@ -49,7 +49,7 @@ from supervisor.tree.supervisor import Child, Supervisor
 from workers.backup_scrub import scrub_backups
 from workers.cleanup import clean_up
 from workers.health import check_health
-from workers.heap_trim import trim_heaps
+from workers.heap_trim import trim_heap, use_one_heap
 from workers.heartbeat import save_activity
 from workers.nonce_gc import collect_nonces
 from workers.pool_upkeep import empty_pools_at_exit, maintain_pools
@@ -70,6 +70,7 @@ async def run_service(config: Config, *, is_dev: bool, on_ready: Callable[[str],
     # Each of a sandbox's connections takes two descriptors, and shells often allow only 1,024.
     soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
     resource.setrlimit(resource.RLIMIT_NOFILE, (max(soft, min(hard, 2**16)), hard))
+    use_one_heap()
     supervisor = Supervisor(config.supervisor)
     with trio.open_signal_receiver(signal.SIGTERM, signal.SIGINT) as signals:
 
@@ -172,4 +173,4 @@ def start_control_plane(plane: ControlPlane) -> None:
     start(Child("warm_pools", partial(maintain_pools, plane.pools)))
     start(Child("store_sweep", partial(sweep_store, services)))
     start(Child("nonce_gc", partial(collect_nonces, services.database, services.clock)))
-    start(Child("heap_trim", trim_heaps))
+    start(Child("heap_trim", trim_heap))

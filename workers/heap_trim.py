@@ -1,7 +1,7 @@
 """Returns freed memory to the system.
 
-glibc keeps a heap for each of several threads, and by itself gives back only the free end of each.
-After an hour of file transfers, more than half of those heaps is free and still resident.
+By default glibc gives threads heaps of their own. Each grows to the largest transfer that it has
+seen, and trimming leaves its free end resident. After an hour, that was a third of the daemon.
 """
 
 import ctypes
@@ -9,11 +9,21 @@ import ctypes
 import trio
 
 INTERVAL_SECONDS = 30
+_M_ARENA_MAX = -8
 
 
-async def trim_heaps() -> None:
-    # Other C libraries have no such function.
-    malloc_trim = getattr(ctypes.CDLL(None), "malloc_trim", lambda _: 0)
+def use_one_heap() -> None:
+    """Call this before the first thread starts."""
+    _call_glibc("mallopt", _M_ARENA_MAX, 1)
+
+
+async def trim_heap() -> None:
     while True:
         await trio.sleep(INTERVAL_SECONDS)
-        malloc_trim(ctypes.c_size_t(0))
+        _call_glibc("malloc_trim", ctypes.c_size_t(0))
+
+
+def _call_glibc(name: str, *arguments: object) -> None:
+    """Other C libraries lack these functions."""
+    if function := getattr(ctypes.CDLL(None), name, None):
+        function(*arguments)
