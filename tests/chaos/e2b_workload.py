@@ -18,7 +18,10 @@ class E2bUser(User):
     def __init__(self, name, seed, service):
         super().__init__(name, seed, service, [])
         self._weights = {self._write: 4, self._command: 4, self._pause: 1}
-        grant = tokens.make_grant(86_400, kind="e2b", user_id=name, thread_id="t")
+        # A key's default minutes do not last through the soak.
+        grant = tokens.make_grant(
+            86_400, kind="e2b", user_id=name, thread_id="t", max_minutes=10**6
+        )
         headers = {"X-API-Key": tokens.mint(service.secret, grant)}
         self._http = httpx.Client(base_url=f"{service.url}/e2b", headers=headers, timeout=120)
         self._access = {}
