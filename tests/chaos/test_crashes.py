@@ -84,6 +84,11 @@ def every(service, route, listed, cursor):
             return
 
 
+def with_its_log(service, row):
+    lines = (each for each in service.log_text().splitlines() if row.environment_id in each)
+    return "\n".join([str(row), *lines])
+
+
 def descriptors(pid):
     """Without sockets to HTTP peers, which pools open and close as they like."""
     peers = {f"socket:[{line.split()[9]}]" for line in open(f"/proc/{pid}/net/tcp")}  # noqa: SIM115
@@ -144,8 +149,7 @@ def test_crashes_lose_no_result_and_bill_once(tmp_path, kills, seed):
             rows = list(every(service, routes.ENVIRONMENTS, "environments", "before_id"))
             others = [row for row in rows if row.user_id and row.environment_id not in jobs]
             for row in others:
-                story = [each for each in service.log_lines() if row.environment_id in str(each)]
-                assert row.state == State.FAILED, "\n".join(map(str, [row, *story]))
+                assert row.state == State.FAILED, with_its_log(service, row)
             assert any(job.acknowledged for job in e2b_user.jobs)
             check_snapshots(service, minio, users)
 
