@@ -1,7 +1,7 @@
 """Returns freed memory to the system.
 
 By default glibc gives threads heaps of their own. Each grows to the largest transfer that it has
-seen, and trimming leaves its free end resident. After an hour, that was a third of the daemon.
+seen, and trimming leaves its free end resident.
 """
 
 import ctypes
