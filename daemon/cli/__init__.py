@@ -316,8 +316,11 @@ def watch(
 
 @app.command()
 def token(
+    context: typer.Context,
     user: Annotated[str, typer.Option(help="The user whose token it is.")],
-    thread: Annotated[str, typer.Option(help="Each thread has a sandbox of its own.")] = "mcp",
+    thread: Annotated[
+        str, typer.Option(help="Each thread has a sandbox of its own. With --e2b, e2b by default.")
+    ] = "mcp",
     ttl: Annotated[
         int | None,
         typer.Option(min=1, help="Seconds until it expires: an hour, or 30 days with --e2b."),
@@ -352,7 +355,8 @@ def token(
     terms |= {"max_minutes": max_minutes, "workdir_id": workdir}
     if e2b:
         terms |= {"kind": "e2b", "may_build": may_build}
-        terms["thread_id"] = "e2b" if thread == "mcp" else thread
+        if (source := context.get_parameter_source("thread")) and source.name == "DEFAULT":
+            terms["thread_id"] = "e2b"
     elif may_build:
         raise typer.BadParameter("needs --e2b", param_hint="--may-build")
     lifetime = ttl or (LONGEST_LIFE_SECONDS if e2b else 3600)

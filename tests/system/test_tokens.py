@@ -9,7 +9,9 @@ from concurrent.futures import ThreadPoolExecutor
 from datetime import UTC, datetime
 
 import pytest
+from typer.testing import CliRunner
 
+from daemon.cli import app
 from gateway_client import State, errors, routes
 from gateway_client.contract import tokens
 from supervisor.store import history
@@ -142,6 +144,14 @@ def test_the_commands_list_a_token_before_its_first_use_and_revoke_it(service):
     answer = command("admin", "revoke-tokens", "--token-id", listed["token_id"], "--json")
     assert json.loads(answer)["token_ids"] == [listed["token_id"]]
     assert not is_accepted(service, token)
+
+
+def test_an_e2b_key_is_for_the_thread_e2b_unless_another_is_named(service):
+    for options in ([], ["--thread=mcp"]):
+        arguments = ["token", "--user=ivy", "--e2b", *options]
+        assert CliRunner().invoke(app, arguments, env=service.client_variables).exit_code == 0
+    listed = service.client.list_tokens(user_id="ivy").tokens
+    assert [each.thread_id for each in listed] == ["mcp", "e2b"]
 
 
 def test_the_list_has_pages(service):
