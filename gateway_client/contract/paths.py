@@ -160,6 +160,8 @@ def escape_path(path: str) -> str:
 
 def escape_name(name: str) -> str:
     """Apply `escape_path` to one name."""
+    if name.isprintable() and "%" not in name and "\\" not in name:
+        return name
     escaped = _FORBIDDEN.sub(_percent_encode, name)
     return escaped.replace("%", "%25") if _DOT_SEGMENT.search(escaped) else escaped
 

@@ -43,6 +43,7 @@ def test_an_accepted_object_key_stays_in_the_object_directory(key):
 def test_any_name_that_a_command_can_make_has_a_spelling_that_passes(names):
     escaped = paths.escape_path("/".join(["/workspace", *names]))
     assert paths.check_path(escaped) == escaped
+    assert escaped == "/".join(["/workspace", *map(paths.escape_name, names)])
     local = Path("/out", OutputFolder(Path("/out")).name_of(escaped))
     assert local.parts[:2] == ("/", "out") and len(local.parts) == 2 + len(names)
 

@@ -27,8 +27,7 @@ class Unlinked(confine.View):
         return confine.respell("/".join(["", self.folder, *path.split("/")[2:]]), self)
 
     def shows(self, path: str) -> bool:
-        names = path.split("/")[2:]
-        if self.shown is None or not names:
+        if self.shown is None or not (names := path.split("/")[2:]):
             return True
         # A clone's config may hold the operator's token.
         return names[0] in self.shown and ".git" not in names
