@@ -32,9 +32,11 @@ def test_an_installed_service_runs_a_job(installs, git_url, tmp_path, source):
     assert (tmp_path / "outputs/out").read_text() == "ABC"
 
 
-def test_the_client_installs_from_git_and_works_alone(installs, git_url, service):
-    wanted = f"exec-service-gateway-client @ {git_url}#subdirectory=gateway_client"
-    programs = installs.install("client", wanted)
+@pytest.mark.parametrize("source", ["wheel", "git"])
+def test_an_installed_client_runs_a_job_alone(installs, git_url, service, source):
+    from_git = f"exec-service-gateway-client @ {git_url}#subdirectory=gateway_client"
+    wanted = installs.client_wheel if source == "wheel" else from_git
+    programs = installs.install(f"client-{source}", wanted)
     script = f"""
 from importlib.util import find_spec
 from gateway_client import SyncComputeClient
