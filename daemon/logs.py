@@ -82,20 +82,23 @@ def configure_logs(settings: LogSettings, secrets: Iterable[str]) -> None:
 
 
 def note_call(
-    request: BaseModel | None, response: BaseModel | None, variables: Mapping[str, str]
+    request: BaseModel | None, response: BaseModel | None, variables: Mapping[str, str] | None
 ) -> None:
     """Add the fields of a call that are safe to log to this task's log lines.
 
-    `variables` are its environment's. Their values are hidden, like those of the call's own.
+    `variables` are its environment's. Their values are hidden, like those of the call's own. If
+    they are not known, none of the command's text or output is logged.
     """
     asked, answered = (vars(each) if each else {} for each in (request, response))
     given = asked | answered
     fields = {name: given[name] for name in _CALL_FIELDS if given.get(name) is not None}
     if isinstance(request, RunOptions) and (source := asked.get("command") or asked.get("code")):
-        hidden = KnownValues([*variables.values(), *asked.get("env", {}).values()])
+        hidden = KnownValues([*(variables or {}).values(), *asked.get("env", {}).values()])
         fields |= command_fields(source, hidden)
         if isinstance(response, ExecuteCommandResponse):
             fields |= output_fields(response.exit_code, response.stdout, response.stderr, hidden)
+        if variables is None:
+            fields = {name: each for name, each in fields.items() if not name.endswith("_preview")}
     structlog.contextvars.bind_contextvars(**fields)
 
 

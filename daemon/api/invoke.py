@@ -127,10 +127,11 @@ class Invoker:
             if reserve:
                 size = self._limits.max_body_bytes if tool in _ANSWER_WITH_A_FILE else 0
                 await reserve(principal.user_id, size)
-            request, response = await validated(tool, fields), None
+            request, response, variables = await validated(tool, fields), None, None
             try:
                 if prepare:
                     await prepare(request)
+                variables = self._variables_for(request)
                 event = self._audit_event(principal, tool, request, request_id)
                 child_run = await self._authorize_environment(principal, tool, request)
                 workdir = await self._authorize_workdir(principal, tool, request)
@@ -142,14 +143,16 @@ class Invoker:
                     await self._audit_failure(event, error)
                 raise
             finally:
-                logs.note_call(request, response, self._variables_for(request))
+                logs.note_call(request, response, variables)
         return cast(ResponseT, response)
 
-    def _variables_for(self, request: RequestModel) -> Mapping[str, str]:
-        if not isinstance(request, EnvironmentRequest):
-            return {}
-        environment = self._registry.get(request.environment_id)
-        return environment.launch.variables if environment and environment.launch else {}
+    def _variables_for(self, request: RequestModel) -> Mapping[str, str] | None:
+        """Only those of a running environment are sure to be in memory."""
+        if isinstance(request, EnvironmentRequest):
+            environment = self._registry.get(request.environment_id)
+            if environment and environment.launch and environment.state == State.RUNNING:
+                return environment.launch.variables
+        return None
 
     async def _authorize_environment(
         self, principal: Principal, tool: AnyTool, request: RequestModel
