@@ -173,6 +173,8 @@ class Registry:
         try:
             if environment := await self.find(environment_id):
                 self._wake(environment.stored_row.environment_id)
+        except DatabaseUnavailable:
+            raise
         except Exception:
             log.exception("it cannot be loaded", operation="expire", environment_id=environment_id)
 

@@ -1,5 +1,6 @@
 """The rules of snapshots, forks and pauses, and what racing calls and restarts make of them."""
 
+import contextlib
 import json
 import os
 import random
@@ -9,6 +10,7 @@ from types import SimpleNamespace
 
 import pytest
 import trio
+from structlog.contextvars import clear_contextvars, get_contextvars
 
 from daemon.api.invoke import Invoker
 from daemon.api.throttle import Throttle, ThrottleSettings
@@ -18,6 +20,7 @@ from runtime.concurrency.pipe import reading_from
 from supervisor.objects.digest import Digest
 from supervisor.objects.store import source_of
 from supervisor.snapshots import objects
+from supervisor.store import environments
 from tests.simulation.fakes import FreezingBackend
 from tests.simulation.world import at_once, auth_of, outcome_of
 
@@ -308,3 +311,61 @@ async def test_one_on_disk_has_no_task_until_it_is_resumed_or_expires(
         1,
     )
     assert registry.dormant_counts.total() == 0
+
+
+@pytest.mark.parametrize(
+    ("fault", "late_seconds"), [(errors.DatabaseUnavailable("full"), 20), (ValueError("bad"), 65)]
+)
+async def test_a_paused_row_that_fails_to_load_expires_later_and_harms_no_other(
+    world, autojump_clock, monkeypatch, fault, late_seconds
+):
+    await start(world)
+    env, other = await with_a_file(world), await world.create()
+    await world.call(env, "pause_environment", expires_in_seconds=100)
+    due = trio.current_time() + 100
+    await trio.sleep(10)
+    await world.restart()
+    await trio.sleep(1)
+    load, faults = environments.load, [fault]
+
+    def fail_once(*arguments):
+        if faults:
+            raise faults.pop()
+        return load(*arguments)
+
+    monkeypatch.setattr(environments, "load", fail_once)
+    assert (await world.run_for(other, 100)).exit_code == 0
+    await trio.sleep_until(due + late_seconds)
+    assert (faults, (await world.row(env)).stop_reason) == ([], "expired")
+    await trio.sleep(10)
+    assert results_of(world, env) == [b"result"]
+
+
+async def test_a_command_is_logged_without_its_text_unless_the_variables_are_known(
+    world, autojump_clock
+):
+    async def logged():
+        clear_contextvars()
+        with contextlib.suppress(errors.EnvironmentNotRunning):
+            await world.run_for(env, 12)
+        assert get_contextvars()["command_length"] == 2
+        return get_contextvars().get("command_preview")
+
+    await start(world)
+    env = await world.create()
+    assert await logged() == "12"
+    await world.call(env, "pause_environment")
+    await trio.sleep(10)
+    assert await logged() is None
+    await world.destroy(env)
+    await trio.sleep(1)
+    assert await logged() is None
+
+
+async def test_forks_do_not_grow_a_pool(world, autojump_clock):
+    limits = {"max_warm_envs_global": 4, "warm_pool_reserved_capacity_ratio": 1}
+    await world.start(warm_pools=limits, local={"max_global_envs": 20, "max_envs_per_user": 20})
+    await trio.sleep(5)
+    await world.call(await world.create(), "fork_environment", count=4)
+    await trio.sleep(30)
+    assert len(world.warm_ids) == 1
