@@ -122,6 +122,10 @@ class LocalBackend:
         async with fail_fast_nursery() as nursery:
             nursery.start_soon(create)
             image = await self._engine.find_image(spec.image)
+        if image:
+            # Nor must a large image's first start. An export leaves a container if it is cancelled.
+            with trio.CancelScope(shield=True), _as_backend_fault("start the sandbox"):
+                await self._engine.prepare(image.id, spec.is_root)
         async with self._starting:
             return await self._launch(spec, self._folder_for(spec), image, is_new=True)
 

@@ -102,6 +102,9 @@ class BubblewrapEngine:
     async def prepare_images(self, images: Sequence[str]) -> None:
         pass
 
+    async def prepare(self, image_id: str, is_root: bool) -> None:
+        pass
+
     async def image_id(self, image: str) -> str:
         return "the host's own programs"
 

@@ -25,6 +25,9 @@ class Engine(Protocol):
     async def prepare_images(self, images: Sequence[str]) -> None:
         """Do what an image's first start would do, however long that takes. It never raises."""
 
+    async def prepare(self, image_id: str, is_root: bool) -> None:
+        """Do the slow part of an image's first `launch`. That reports an image that is gone."""
+
     async def image_id(self, image: str) -> str:
         """The id of the image that this name refers to now."""
 

@@ -66,8 +66,12 @@ class PodmanEngine:
             await self._shared.interpreter()
             for image in images:
                 with contextlib.suppress(NotFound):
-                    await self._prepare(image_id := await self.image_id(image), is_root=False)
-                    await self._exports.archive_of(image_id)
+                    await self.prepare(await self.image_id(image), is_root=False)
+
+    async def prepare(self, image_id: str, is_root: bool) -> None:
+        with contextlib.suppress(NotFound):
+            await self._copy_if_rootless(image_id, is_root)
+            await self._exports.archive_of(image_id)
 
     async def image_id(self, image: str) -> str:
         if found := await self._inspect_image(image):
@@ -111,7 +115,7 @@ class PodmanEngine:
             raise ImageMissing(_NO_IMAGE.format(spec.image))
         # By its id, so that a tag that moves meanwhile cannot give it another image's settings.
         spec = replace(spec, image=image.id if image else await self.image_id(self._default_image))
-        await self._prepare(spec.image, spec.is_root)
+        await self._copy_if_rootless(spec.image, spec.is_root)
         folder.link_interpreter(await self._shared.interpreter())
         is_new = not (to_collect or folder.has_image_settings)
         if image and is_new:
@@ -180,7 +184,7 @@ class PodmanEngine:
             self._host = host
         return self._host
 
-    async def _prepare(self, image_id: str, is_root: bool) -> None:
+    async def _copy_if_rootless(self, image_id: str, is_root: bool) -> None:
         """Rootless Podman copies an image, to change its owners, for the first container on it."""
         host = await self._checked_host()
         if host["security"]["rootless"] and (image_id, is_root) not in self._prepared:
