@@ -37,7 +37,7 @@ _OBSTACLES = """while IFS= read -r line; do
   path=${line%/}
   if [ "$path" = "$line" ]; then [ -d "$path" ]; else [ -e "$path" ] && [ ! -d "$path" ]; fi ||
     [ -L "$path" ] && printf '%s\\n' "$path"
-done"""
+done; true"""
 
 
 def given_now(files: TurnFiles) -> Given:
@@ -85,27 +85,34 @@ class Rollback:
             await files.compute.roll_back_environment(environment, snapshot_id)
         except errors.ExecServiceError:
             with contextlib.suppress(errors.ExecServiceError):
-                await self._copy_in(outside, overwrite=False)
+                await files.change(environment, await self._stored(outside), [])
             raise
         added = [e for path, e in read_only.items() if then.read_only.get(path) != e.file_id]
         removed = [path for path in then.read_only if path not in read_only]
         await files.change(environment, added, removed, overwrite=True)
         await self._restore(outside)
-        if outside:
-            await self._move_obstacles_aside([e.real_path for e in await self._stored(outside)])
-        return await self._copy_in(outside, overwrite=True)
+        if stored := await self._stored(outside):
+            await self._move_obstacles_aside([each.real_path for each in stored])
+            await files.change(environment, stored, [], overwrite=True)
+        return [each.mount_path for each in stored]
 
     async def _move_obstacles_aside(self, real_paths: list[str]) -> None:
         """The snapshot may have a folder or link where a file must go, or a file for its folder."""
         compute, conflicts = self.files.compute, conflict_folder()
+        line_of = {up: f"{up}/\n" for path in real_paths for up in paths.ancestors(path)[1:]}
+        line_of |= {path: f"{path}\n" for path in real_paths}
         # No tool could move one whose name needs escapes.
-        wanted = [path for path in real_paths if paths.escape_path(path) == path]
-        folders = {folder for path in wanted for folder in paths.ancestors(path)[1:]}
-        lines = [*(f"{path}/\n" for path in folders), *(f"{path}\n" for path in wanted)]
-        found = await compute.execute_command(self.environment, _OBSTACLES, stdin="".join(lines))
+        line_of = {path: line for path, line in line_of.items() if paths.escape_path(path) == path}
+        lines = "".join(line_of.values())
+        found = await compute.execute_command(self.environment, _OBSTACLES, stdin=lines)
+        if found.exit_code or found.truncated:
+            raise errors.Conflict(
+                "the snapshot is restored, but the sandbox could not be checked for what is in the"
+                " way of later uploads; those stay stored, but are not in this sandbox"
+            )
         moved: dict[str, str] = {}
         try:
-            for path in sorted({*folders, *wanted}.intersection(found.stdout.split("\n")[:-1])):
+            for path in sorted(line_of.keys() & found.stdout.split("\n")[:-1]):
                 if moved.keys().isdisjoint(paths.ancestors(path)):
                     root = paths.root_of(path)
                     place = f"{root}/{conflicts}{path.removeprefix(root)}"
@@ -174,11 +181,6 @@ class Rollback:
             except (errors.FileNotFound, errors.FileExists) as error:
                 lost.append(f"{path} was added after the snapshot, and is not restored: {error}")
         self.problems.extend(notices.truncated(lost))
-
-    async def _copy_in(self, outside: dict[str, FileRecord], overwrite: bool) -> list[str]:
-        stored = await self._stored(outside)
-        await self.files.change(self.environment, stored, [], overwrite)
-        return [each.mount_path for each in stored]
 
     async def _stored(self, outside: dict[str, FileRecord]) -> list[InputObject]:
         """List the current files at these paths."""
