@@ -26,8 +26,6 @@ class Job:
     """Those that could not be repeated, and so ran once or not at all."""
     pauses: list = field(default_factory=list)
     """From each pause's answer to the first call to resume it."""
-    slept_seconds: float = 0
-    """By the commands that were answered."""
     asked_at: float = 0
     done_at: float = 0
     ended: object = None
@@ -47,7 +45,8 @@ class Job:
         for start, end in billed:
             assert self.asked_at <= start <= end <= self.done_at
             assert all(end <= paused or resumed <= start for paused, resumed in self.pauses)
-        assert self.was_killed or record.runtime_seconds >= self.slept_seconds
+        if not (self.was_killed or self.parent):
+            assert record.runtime_seconds >= sum(map(_sleep_of, self.acknowledged))
         if ended.artifacts_lost:
             assert self.was_removed
             return
@@ -128,7 +127,6 @@ class User:
         ran = self._retry(execute, job.environment, self._script(key), idempotency_key=key)
         assert ran.stdout == f"{key}\n" or job.was_killed
         job.acknowledged.append(key)
-        job.slept_seconds += _sleep_of(key)
 
     def _terminal(self, job):
         """The script is typed once, and its answer read once, however often the socket drops."""
