@@ -33,7 +33,8 @@ _MAX_PARTS = 10_000
 _PARTS_IN_MEMORY = 6
 _PARTS_OF_ONE_FILE = 3
 _BLOCK_BYTES = 2**17
-# A body that is in the network's buffers shows no progress. It gets time to drain at this rate.
+# A body that is in the network's buffers shows no progress. It gets time to drain at this rate,
+# in whole seconds, so that a small file needs no task to watch the store.
 _DRAIN_BYTES_PER_SECOND = 2**18
 # For completing a large upload and for listing a large bucket.
 _LONG_CALL_SECONDS = 600
@@ -276,7 +277,7 @@ class S3Store:
                 if length:
                     part: dict[str, Any] = {"PartNumber": len(parts) + 1}
                     parts.append(part)
-                    grace = length / _DRAIN_BYTES_PER_SECOND
+                    grace = length // _DRAIN_BYTES_PER_SECOND
                     sent = await self._call("upload_part", grace, body, **upload, **part)
                     part["ETag"] = sent["ETag"]
 
