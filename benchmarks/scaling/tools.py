@@ -187,7 +187,9 @@ async def workdir_files(client: ComputeClient, count: int, watch: Stopwatch) -> 
     folder, packed = "/workspace/d", io.BytesIO()
     with tarfile.open(fileobj=packed, mode="w:gz") as tar:
         for number in range(count):
-            tar.addfile(tarfile.TarInfo(f"{'de'[number % 2]}/{number}"))
+            member = tarfile.TarInfo(f"{'de'[number % 2]}/{number}")
+            member.size = len(_LINE)
+            tar.addfile(member, io.BytesIO(_LINE.encode()))
     packed.seek(0)
     workdir = await client.create_workdir(user_id=_USER)
     await watch("unpack_workdir_files", client.unpack_workdir_files(workdir, packed))

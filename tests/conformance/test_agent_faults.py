@@ -114,7 +114,6 @@ def test_user_code_cannot_pose_as_the_agent(service, client, env, sh, python3):
     ids=["garbage", "endless frames", "a request", "a 4 GiB frame"],
 )
 @pytest.mark.local
-@pytest.mark.any_user
 def test_an_agent_that_talks_nonsense_harms_only_its_own_environment(service, env, sh, nonsense):
     neighbour = service.create()
     service.client.execute_command(neighbour, "sleep 300 &")

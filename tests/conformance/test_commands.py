@@ -157,7 +157,6 @@ def test_a_key_runs_its_call_once(client, env, sh):
     assert sh("cat tally w").stdout == "tt\nfirst++"
 
 
-@pytest.mark.any_user
 def test_the_deadline_ends_a_command_and_the_bill(service, client, minio):
     env = service.create(max_runtime_seconds=2)
     result = client.execute_command(env, "echo kept > f; echo go; sleep 60", timeout_seconds=60)

@@ -187,6 +187,12 @@ async def test_only_the_owner_writes_and_only_a_shared_thread_is_read(storage, p
 
     [given] = await storage.build_input_manifest("bob", "b1", ["/workspace", "/threads/shared"])
     assert (given.mount_path, given.read_only) == ("/threads/shared/f", True)
+    await storage.delete_file((await put("gone", thread_id="t1")).file_id, "ada")
+    await put("folder/f", thread_id="t1")
+    await put("folder/f", b"newer", thread_id="t1")
+    for asked in (("bob", "b1", ["/threads/shared"]), ("ada", "t1")):
+        inputs = await storage.build_input_manifest(*asked)
+        assert await storage.input_file_ids(*asked) == {e.mount_path: e.file_id for e in inputs}
     with pytest.raises(errors.Forbidden):
         await storage.build_input_manifest("bob", "b1", ["/threads/t1"])
     assert await storage.build_input_manifest("bob", "t1") == []

@@ -1,11 +1,12 @@
 """Other images and OCI runtimes, for `pytest tests/conformance --variant NAME`."""
 
 import contextlib
+import re
 from collections.abc import Callable
 from dataclasses import dataclass
 
 from tests.harness import images
-from tests.harness.installs import IMAGE
+from tests.harness.installs import IMAGE, run
 
 # What a test can be marked as needing.
 FEATURES = {
@@ -27,6 +28,8 @@ class Variant:
 
 
 def _under_gvisor(daemon):
+    version = re.search(r"20\d{6}", run("runsc", "--version"))[0]
+    assert version >= "20240729", f"runsc {version} is too old; put Debian 13's first on PATH"
     daemon.offer_gvisor()
     for name in ("small", "cramped"):
         key = f"resource_classes.{name}"

@@ -63,3 +63,9 @@ def test_a_match_across_two_blocks_is_found_and_a_file_without_one_is_ruled_out(
         assert not sieve.Sieve("needles", False).may_matter(None, file)
     file.write_text("hay\nstack\n")
     assert not sieve.Sieve(r"^hay\w", True).may_matter(None, file)
+
+
+def test_a_pattern_that_could_backtrack_over_line_ends_is_left_to_the_search_by_lines(tmp_path):
+    (file := tmp_path / "blank").write_text("\n" * 10)
+    assert not sieve.Sieve(r" *x", True).may_matter(None, file)
+    assert sieve.Sieve(r"\s*x", True).may_matter(None, file)
