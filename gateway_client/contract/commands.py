@@ -8,7 +8,7 @@ from gateway_client.contract.fields import (
     AsUser,
     Count,
     KeyedRequest,
-    ProcessText,
+    NonEmptyText,
     ResponseModel,
     ToolPath,
     Variables,
@@ -32,7 +32,7 @@ class RunOptions(KeyedRequest, AsUser):
 class CommandOptions(RunOptions):
     """A shell command, with its working directory, variables and input."""
 
-    command: Annotated[ProcessText, Field(min_length=1)]
+    command: NonEmptyText
     """The command, which is run as by `bash -c`."""
     cwd: ToolPath | None = None
     """The default is the image's WORKDIR, or /workspace if it has none."""

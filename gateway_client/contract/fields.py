@@ -112,6 +112,8 @@ Count = Annotated[int, Field(ge=0, lt=2**63)]
 Mode = Annotated[int, Field(ge=0, le=0o7777)]
 Microseconds = Annotated[int, Field(ge=0, le=paths.LATEST_SECONDS * 10**6)]
 ProcessText = Annotated[str, AfterValidator(_without_nul)]
+# After a validator, pydantic would word the error for a list.
+NonEmptyText = Annotated[str, Field(min_length=1), AfterValidator(_without_nul)]
 Variables = dict[Annotated[str, Field(pattern=r"^[^=\x00]+$")], ProcessText]
 
 ToolPath = Annotated[str, _path_rule(paths.check_any_path)]

@@ -9,7 +9,7 @@ from gateway_client.contract.fields import (
     Count,
     EnvironmentRequest,
     KeyedRequest,
-    ProcessText,
+    NonEmptyText,
     ResponseModel,
     Sha256,
     ToolPath,
@@ -18,7 +18,7 @@ from gateway_client.contract.fields import (
 SIGNED_REQUEST_HEADER = "X-Signed-Request"
 CONTENT_HASH_HEADER = "X-Content-Sha256"
 
-Pattern = Annotated[ProcessText, Field(min_length=1, max_length=4096)]
+Pattern = Annotated[NonEmptyText, Field(max_length=4096)]
 
 
 class ReadFileRequest(EnvironmentRequest, AsUser):

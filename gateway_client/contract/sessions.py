@@ -7,6 +7,7 @@ from pydantic import Field
 from gateway_client.contract.commands import ExecuteCommandResponse, RunOptions
 from gateway_client.contract.fields import (
     KeyedRequest,
+    NonEmptyText,
     ProcessText,
     ResponseModel,
     ToolPath,
@@ -29,7 +30,7 @@ class SessionCall(RunOptions):
 class ExecuteInSessionRequest(SessionCall):
     """Runs a command in a shell session."""
 
-    command: Annotated[ProcessText, Field(min_length=1)]
+    command: NonEmptyText
     """The command. Its stdin is empty."""
     cwd: ToolPath | None = None
     """Change to this folder first."""
@@ -42,7 +43,7 @@ class ExecuteInSessionRequest(SessionCall):
 class RunPythonRequest(SessionCall):
     """Runs Python in a session, with IPython if the image has it."""
 
-    code: Annotated[ProcessText, Field(min_length=1)]
+    code: NonEmptyText
     """The code, as in a notebook's cell. With IPython, it may use `%magics` and `!commands`."""
 
 

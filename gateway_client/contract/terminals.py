@@ -15,7 +15,7 @@ from gateway_client.contract.fields import (
     EnvironmentRequest,
     Identifier,
     KeyedRequest,
-    ProcessText,
+    NonEmptyText,
     RequestModel,
     ResponseModel,
     ToolPath,
@@ -46,7 +46,7 @@ SignalName = Literal[
 class OpenTerminalRequest(KeyedRequest, AsUser):
     """Starts a program on a new terminal."""
 
-    command: Annotated[ProcessText, Field(min_length=1)] | None = None
+    command: NonEmptyText | None = None
     """It is run as by `bash -c`. Unset, the program is an interactive shell."""
     rows: Cells = 24
     columns: Cells = 80
