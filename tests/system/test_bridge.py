@@ -277,6 +277,13 @@ def test_odd_entries_hang_nothing_and_odd_names_can_be_used(client, workdir, sh)
     assert (page.truncated, len(page.entries), names(rest)) == (True, 1000, ["999"])
 
 
+def test_two_names_with_one_spelling_are_on_one_page(client, workdir, sh):
+    sh(r"touch a{001..999} 'b\c' b%5Cc z")
+    page = client.list_workdir_files(workdir)
+    rest = client.list_workdir_files(workdir, after=page.entries[-1].name)
+    assert (len(page.entries), names(rest)) == (999, ["b%5Cc", "b%5Cc", "z"])
+
+
 def test_the_bridge_searches_as_a_sandbox_does(client, workdir, sh):
     grep = partial(client.grep_workdir_files, workdir)
     sh(searches.ENCODED)

@@ -144,6 +144,10 @@ def list_folder(view: confine.View, call: files.ListFolder) -> files.FolderPage:
                 wanted = (p for p in pairs if p[0] > after and view.shows(f"{path}/{p[0]}"))
                 names = [name for _, name in heapq.nsmallest(limit + 1, wanted)]
             fitting = names[: min(limit, MAX_LISTING_CHARACTERS // (len(path) + 100))]
+            # The next page begins after a spelling, which several names can share.
+            if len(names) > len(fitting):
+                following = paths.escape_name(names[len(fitting)])
+                fitting = [n for n in fitting if paths.escape_name(n) != following] or fitting
             entries = [_describe(view, folder, each, path.rstrip("/")) for each in fitting]
     return files.FolderPage(entries=[*filter(None, entries)], truncated=len(names) > len(fitting))
 
