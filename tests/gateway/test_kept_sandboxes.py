@@ -240,3 +240,51 @@ async def test_it_outlasts_the_idle_timeout_until_kept_until(running, minio, kin
         query = {"environment_id": last.result.environment_id}
         [record] = idling.client.admin(routes.PENDING_USAGE, **query).records
     assert turn.result.kept_until <= record.usage_start_at + timedelta(seconds=seconds)
+
+
+async def kept_turn(gateway, command):
+    async with gateway.turn("ada", "t1", **KEEP) as turn:
+        ran = await turn.execute(command)
+    return ran.stdout, turn
+
+
+@on_sqlite
+async def test_an_upload_below_a_link_is_kept_under_its_own_name(running, kind):
+    async with running() as gateway:
+        await kept_turn(gateway, "mkdir d; ln -s d l")
+        await gateway.storage.put_file("ada", "l/new", b"user", thread_id="t1")
+        shown, turn = await kept_turn(gateway, "cat l/new")
+        assert (shown, "in the way of an upload" in turn.lost_processes.message) == ("user", True)
+        assert (await kept_turn(gateway, "cat l/new; ls d"))[0] == "user"
+        [stored] = await gateway.storage.list_files("ada", "t1")
+        assert stored.logical_path == "/workspace/l/new"
+
+
+@on_sqlite
+async def test_inputs_stay_when_their_folder_is_moved_and_linked(running, kind):
+    async with running() as gateway:
+        await gateway.storage.put_file("ada", "data/f", b"user", thread_id="t1")
+        await kept_turn(gateway, "mv data first; ln -s first data")
+        shown, turn = await kept_turn(gateway, "cat data/f")
+        assert (shown, turn.is_resumed) == ("user", True)
+        [stored] = await gateway.storage.list_files("ada", "t1")
+        assert stored.logical_path == "/workspace/first/f"
+
+
+@on_sqlite
+async def test_a_folder_that_the_user_deletes_goes_and_one_that_code_empties_stays(running, kind):
+    async with running() as gateway:
+        await gateway.storage.put_file("ada", "emptied/f", b"user", thread_id="t1")
+        await kept_turn(gateway, "rm emptied/f; mkdir -p up/gone/in; touch up/f up/gone/in/f")
+        await gateway.storage.delete_folder("ada", "t1", folder="/workspace/up/gone")
+        shown, turn = await kept_turn(gateway, "find * | sort")
+        assert (shown.split(), turn.is_resumed) == (["emptied", "up", "up/f"], True)
+
+
+@on_sqlite
+async def test_a_rename_to_a_name_with_the_same_escaped_spelling_is_stored(running, kind):
+    async with running() as gateway:
+        for command in ("echo one > a%5Cb", r"mv a%5Cb 'a\b'", "printf %s *"):
+            async with gateway.turn("ada", "t1") as turn:
+                ran = await turn.execute(command)
+        assert ran.stdout == r"a\b"

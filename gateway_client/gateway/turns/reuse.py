@@ -31,6 +31,7 @@ log = logging.getLogger(__name__)
 
 # `kept_until` is rounded down, so reconciliation may end an environment just before its deadline.
 _DEADLINE_SLACK_SECONDS = 5
+_BLOCKED = "a file, folder or link of its own was in the way of an upload"
 _WHILE_IDLE = ("idle", "preempted")
 _TRY_LATER = (errors.ComputeUnavailable, errors.TooManyEnvironments, errors.TooManyCalls)
 # These are what was asked for, or what every long pause comes to.
@@ -94,7 +95,10 @@ class EnvironmentReuse:
                 await self._record_loss(scope, found, error.reason, error.detail)
             except errors.ExecServiceError as error:
                 log.warning("%s cannot be resumed: %s", found.environment_id, error)
-                await self._record_loss(scope, found, Reason.not_resumable, error.message)
+                # The advice in these two is for a caller of `add_inputs`.
+                is_blocked = isinstance(error, errors.FileExists | errors.WrongFileType)
+                detail = _BLOCKED if is_blocked else error.message
+                await self._record_loss(scope, found, Reason.not_resumable, detail)
             finally:
                 self.leases.end(hold_id)
             await self.database.transact(thread_leases.release, hold_id, None, now)

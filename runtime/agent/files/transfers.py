@@ -7,6 +7,7 @@ import os
 from collections.abc import AsyncIterator
 from functools import partial
 
+from gateway_client.contract import paths
 from gateway_client.contract.errors import ExecServiceError, FileExists, InternalError
 from runtime.agent import confine, places
 from runtime.agent.disk import Disk
@@ -97,12 +98,14 @@ class Transfers:
         return Done()
 
     async def remove_input(self, call: files.RemoveInput) -> Done:
-        """Anything that user code has put there stays."""
+        """Anything that user code has put there stays, and so does what is behind a link."""
         with contextlib.suppress(OSError, ExecServiceError):
-            real = confine.resolve_entry(call.path)
-            if not _is_link_to_input(real, call.path):
-                await self._require_replaceable(real, call.replaceable)
-            os.unlink(real)
+            real = confine.respell(call.path)
+            with confine.parent_of(real) as (directory, name):
+                if not _is_link_to_input(real, call.path):
+                    await self._require_replaceable(real, call.replaceable)
+                os.unlink(name, dir_fd=directory)
+            _remove_emptied_folders(real)
         return Done()
 
     async def _receive(self, call: files.Upload, stream: Stream) -> TemporaryFile:
@@ -124,8 +127,6 @@ class Transfers:
     async def _commit(self, call: files.Upload, file: TemporaryFile) -> Reply:
         with confine.explained(call.path):
             real = _target_of(call)
-            if call.source and os.path.islink(real_of(call.source)):
-                raise FileExists(f"{call.path} is a link; delete it first")
             await self._require_replaceable(real, call.replaceable)
             mode = mode_for(real) if call.mode is None else call.mode
             return {"stamp": stamp_of(file.commit(real, mode, call.modified_us))}, b""
@@ -152,9 +153,27 @@ def _target_of(call: files.Upload) -> str:
     """The real path to write. Before any user code has run, nothing can be in the way."""
     if not call.commit_once:
         return real_of(call.source)
-    real = confine.resolve(call.path, to_write=True, exact=real_of(call.source))
+    if real := real_of(call.source):
+        _require_no_link(real)
+    else:
+        real = confine.resolve(call.path, to_write=True)
     mode_for(real)
     return real
+
+
+def _require_no_link(real: str) -> None:
+    """A scan follows no link, so it would report an input behind one as deleted."""
+    for place in (*paths.ancestors(real), real):
+        if os.path.islink(place):
+            raise FileExists(f"{paths.escape_path(place)} is a link; delete it first")
+
+
+def _remove_emptied_folders(real: str) -> None:
+    """A new sandbox would have no plain folder that holds nothing. Raises if one is not empty."""
+    for folder in reversed(paths.ancestors(real)[1:]):
+        if os.lstat(folder).st_mode & 0o777 != paths.FOLDER_MODE:
+            return
+        os.rmdir(folder)
 
 
 async def _new_blocks(

@@ -172,7 +172,7 @@ class Collection:
             return True
         if known is None or known.size_bytes != entry.size or known.mode not in (None, entry.mode):
             return True
-        if known.original_path and known.original_path != entry.original_path:
+        if known.original_path != entry.original_path:
             return True
         is_partial = isinstance(known, Artifact) and known.partial
         trusted = stamps.placed.get(entry.path) if isinstance(known, InputObject) else None
