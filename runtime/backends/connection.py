@@ -265,7 +265,7 @@ class AgentConnection:
         return None
 
     async def _restart(self, fault: str) -> None:
-        write, self._was_killed = log.info if self._was_killed else log.warning, False
+        write = log.info if self._was_killed else log.warning
         write("restarting the sandbox", operation="restart_sandbox", error=fault)
         # A local fault quotes the sandbox's log, which is for the operator.
         self._cause = self.restart_cause or (fault if self._backend.is_remote else None)
@@ -275,6 +275,7 @@ class AgentConnection:
         try:
             self.resource_ref = await self._backend.reopen(self._spec, self.is_halted)
             await self.attach()
+            self._was_killed = False
         except WorkspaceLost as error:
             self._note_loss(fault)
             raise FilesLost(f"the sandbox and its files are gone: {error}") from None
