@@ -232,8 +232,7 @@ class StorageService:
         record = await self._version(file_id, requester_user_id)
         if record.is_current(self._clock()):
             return record
-        change = tree.Change(replace(record, expires_at=None))
-        return await self._database.transact(tree.place, change, self._clock(), True)
+        return await self._database.transact(tree.restore, record, self._clock())
 
     async def build_input_manifest(
         self, user_id: str, thread_id: str, paths: Sequence[str] = (WORKSPACE, GLOBAL)

@@ -185,7 +185,7 @@ class Tree:
 
     def _enter(self, record: FileRecord) -> None:
         self._by_path[record.logical_path] = record
-        if lineage := record.lineage:
+        if (lineage := record.lineage) and not _is_outdated(record):
             self._by_lineage[lineage] = record
         self._folders.update(paths.ancestors(record.logical_path))
 
@@ -195,6 +195,11 @@ class Tree:
             del self._by_lineage[record.lineage]
         self._folders.subtract(paths.ancestors(record.logical_path))
         self._changed[record.file_id] = replace(record, status="deleted", updated_at=self._now)
+
+
+def _is_outdated(record: FileRecord) -> bool:
+    """Parsing the metadata of every file would slow each turn down."""
+    return "outdated" in (record.metadata_json or "") and "outdated" in record.metadata
 
 
 def _annotated(record: FileRecord, **metadata: object) -> FileRecord:
@@ -242,6 +247,19 @@ def place(connection: sa.Connection, change: Change, now: datetime, overwrite: b
     placed = tree.overwrite(new) if overwrite else tree.merge(change)
     tree.save()
     return placed
+
+
+def restore(connection: sa.Connection, record: FileRecord, now: datetime) -> FileRecord:
+    """Make an earlier version the current one again. It raises as `place` does.
+
+    If its sandbox has stored a later one, that sandbox's further changes do not apply to it.
+    """
+    if record.lineage:
+        same_path = files.c.logical_path == record.logical_path
+        others = records.fetch(connection, records.select(record.scope.condition, same_path))
+        if any(e.lineage == record.lineage and e.revision > record.revision for e in others):
+            record = _annotated(record, outdated=True)
+    return place(connection, Change(replace(record, expires_at=None)), now, overwrite=True)
 
 
 def remove(connection: sa.Connection, owner: str, file_id: str, now: datetime) -> None:

@@ -288,3 +288,34 @@ async def test_a_rename_to_a_name_with_the_same_escaped_spelling_is_stored(runni
             async with gateway.turn("ada", "t1") as turn:
                 ran = await turn.execute(command)
         assert ran.stdout == r"a\b"
+
+
+@on_sqlite
+async def test_a_file_that_the_user_deletes_goes_from_a_read_only_folder(running, kind):
+    async with running() as gateway:
+        given = await gateway.storage.put_file("ada", "d/f", b"user", thread_id="t1")
+        await kept_turn(gateway, "chmod 555 d")
+        await gateway.storage.delete_file(given.file_id, "ada")
+        shown, turn = await kept_turn(gateway, "ls d; stat -c %a d")
+        assert (shown, turn.is_resumed) == ("555\n", True)
+        assert await gateway.storage.list_files("ada", "t1") == []
+
+
+@on_sqlite
+async def test_a_restored_older_version_is_the_users_own(running, kind):
+    async with running() as gateway:
+        storage = gateway.storage
+        await kept_turn(gateway, "echo 1 | tee gone edited")
+        edited, gone = await storage.list_files("ada", "t1")
+        await kept_turn(gateway, "echo 2 | tee gone edited")
+        async with gateway.turn("ada", "t1", **KEEP) as turn:
+            await turn.execute("rm gone; echo 3 > edited")
+            await storage.restore_file(edited.file_id, "ada")
+        assert "changed elsewhere too" in turn.result.problems[0]
+        await storage.restore_file(gone.file_id, "ada")
+        shown, turn = await kept_turn(gateway, "cat gone edited *conflict*; echo 4 >> gone")
+        assert (shown.split(), turn.is_resumed) == (["1", "1", "3"], True)
+        async with gateway.turn("ada", "t1") as last:
+            await last.execute("true")
+        shown, turn = await kept_turn(gateway, "cat gone edited *conflict*")
+        assert (shown.split(), turn.is_resumed) == (["1", "4", "1", "3"], False)

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import os
+import stat
 from collections.abc import AsyncIterator
 from functools import partial
 
@@ -104,7 +105,7 @@ class Transfers:
             with confine.parent_of(real) as (directory, name):
                 if not _is_link_to_input(real, call.path):
                     await self._require_replaceable(real, call.replaceable)
-                os.unlink(name, dir_fd=directory)
+                _unlink_whatever_the_mode(directory, name)
             _remove_emptied_folders(real)
         return Done()
 
@@ -166,6 +167,19 @@ def _require_no_link(real: str) -> None:
     for place in (*paths.ancestors(real), real):
         if os.path.islink(place):
             raise FileExists(f"{paths.escape_path(place)} is a link; delete it first")
+
+
+def _unlink_whatever_the_mode(directory: int, name: str) -> None:
+    """A file that stayed in a read-only folder would be stored again, as a new result."""
+    try:
+        os.unlink(name, dir_fd=directory)
+    except PermissionError:
+        mode = stat.S_IMODE(os.fstat(directory).st_mode)
+        confine.chmod_folder(directory, ".", mode | stat.S_IWUSR)
+        try:
+            os.unlink(name, dir_fd=directory)
+        finally:
+            confine.chmod_folder(directory, ".", mode)
 
 
 def _remove_emptied_folders(real: str) -> None:
