@@ -178,6 +178,12 @@ def sh(client, env):
 
 
 @pytest.fixture
+def is_linux(variant):
+    """False under gVisor."""
+    return not (variant and "linux" in variant.lacks)
+
+
+@pytest.fixture
 def python3(variant):
     """A Python for a test to use as its tool. An image that has none borrows the agent's."""
     if variant and "python" in variant.lacks:

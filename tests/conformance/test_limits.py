@@ -8,14 +8,16 @@ from gateway_client import errors
 from tests.harness.waiting import wait_for
 
 MIB = 2**20
+# Each child becomes `sleep`, since under gVisor copies of Python would pass the memory limit.
 FORK_UP_TO_200 = """
 import os, time
 made = 0
 try:
     while made < 200:
         if os.fork() == 0:
-            time.sleep(60); os._exit(0)
+            os.execvp("sleep", ["sleep", "60"])
         made += 1
+        time.sleep(0.02)
 except BlockingIOError:
     pass
 print(made)

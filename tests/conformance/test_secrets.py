@@ -20,7 +20,9 @@ echo $TOKEN"""
 
 
 @pytest.mark.needs("tools", "python")
-def test_git_pushes_with_a_secret_that_the_sandbox_has_no_trace_of(service, client, tmp_path):
+def test_git_pushes_with_a_secret_that_the_sandbox_has_no_trace_of(
+    service, client, tmp_path, is_linux
+):
     with ProtectedOrigin(service, tmp_path) as origin:
         env = service.create(secrets=origin.secrets)
         listed, placeholder = output_of(client, env, PUSH.format(host=origin.host)).split()
@@ -33,4 +35,6 @@ def test_git_pushes_with_a_secret_that_the_sandbox_has_no_trace_of(service, clie
         )
     assert run("git", "-C", origin.repository, "log", "--format=%s", "work") == "pushed\n"
     assert listed == "refs/heads/work"
-    assert json.loads(found.stdout) == [["environment", "file", "memory"], [], []], found
+    # Under gVisor, user code can read no other process's memory.
+    has_placeholder = ["environment", "file", *["memory"] * is_linux]
+    assert json.loads(found.stdout) == [has_placeholder, [], []], found

@@ -7,12 +7,22 @@ from tests.harness.terminals import PROMPT, Remote, check_job_control
 
 pytestmark = pytest.mark.reuses_env
 
+SIGNAL_KEYS = b"\x03\x1a\x1c"
 
-def test_a_terminal_has_job_control_and_outlives_its_connections(client, env, sh, processes):
+
+@pytest.mark.needs("linux")
+def test_a_terminal_is_dev_tty_and_signals_its_foreground_job(client, env):
+    with Remote(client, env) as user:
+        assert "own-tty" in user.run("echo own-$(echo tty) > /dev/tty")
+        user.start_job()
+        user.connection.send_signal("SIGTERM")
+        user.expect(PROMPT)
+
+
+def test_a_terminal_has_job_control_and_outlives_its_connections(client, env, processes, is_linux):
     counted = client.get_environment_status(env).command_count
     with Remote(client, env, rows=30, columns=100, cwd="/tmp", env={"V": "é"}) as user:
         assert "30 100\r\n/tmp é xterm-256color\r\n" in user.run("stty size; echo $PWD $V $TERM")
-        assert "own-tty" in user.run("echo own-$(echo tty) > /dev/tty")
         check_job_control(user)
         user.start_job("read line; stty size")
         user.connection.resize(41, 123)
@@ -20,15 +30,14 @@ def test_a_terminal_has_job_control_and_outlives_its_connections(client, env, sh
         assert "41 123" in user.run("")
 
         paste = random.Random(1).randbytes(700_000)
+        if not is_linux:
+            paste = paste.translate(None, SIGNAL_KEYS)
         user.type(f"stty raw -echo; echo go-$((6*7)); head -c {len(paste)} > pasted; stty sane\r")
         user.expect("go-42")
         user.connection.send(paste)
         user.expect(PROMPT)
         assert hashlib.sha256(paste).hexdigest() in user.run("sha256sum pasted")
 
-        user.start_job()
-        user.connection.send_signal("SIGTERM")
-        user.expect(PROMPT)
         user.run("(setsid sleep 701 &)")
         user.type("exit 7\r")
         user.rest()

@@ -77,6 +77,7 @@ def test_the_events_rebuild_any_tree(client, env, sh, seed):
         assert copy == set(sh("find /workspace -mindepth 1").stdout.split())
 
 
+@pytest.mark.needs("linux")
 def test_exchanged_and_reopened_folders_are_followed(client, env, sh, python3):
     sh("mkdir -p new live shut/inner; touch new/a live/b; chmod 600 shut")
     watcher = Watcher(client, env)

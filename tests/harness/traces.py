@@ -22,8 +22,9 @@ def files_in(*folders, max_bytes=float("inf")):
 def processes(pids):
     """The variables and the writable memory of those that can be read."""
     for pid in pids:
-        with contextlib.suppress(OSError), open(f"/proc/{pid}/mem", "rb", buffering=0) as memory:
+        with contextlib.suppress(OSError):
             yield "environment", Path(f"/proc/{pid}/environ").read_bytes()
+        with contextlib.suppress(OSError), open(f"/proc/{pid}/mem", "rb", buffering=0) as memory:
             for line in Path(f"/proc/{pid}/maps").read_text().splitlines():
                 span, modes = line.split()[:2]
                 start, end = (int(each, 16) for each in span.split("-"))
