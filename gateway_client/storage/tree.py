@@ -85,7 +85,9 @@ class Tree:
         """Replace the version that the change was made from. If that has changed, keep both."""
         new, base_file_id = change.new, change.base_file_id
         old, synced = self._by_path.get(new.logical_path), self._by_lineage.get(new.lineage)
-        if synced and not (old and old.file_id == base_file_id):
+        # An interrupted copy can put the user's version there. It must not replace a conflict copy.
+        is_users = synced and synced.conflict_of and old and old.sha256 == new.sha256
+        if synced and not is_users and not (old and old.file_id == base_file_id):
             # It follows that version, even to where a conflict has put it.
             conflict = {"conflict_of": synced.conflict_of} if synced.conflict_of else {}
             if synced.original_path:

@@ -110,3 +110,14 @@ def test_a_deadline_moves_both_ways_and_the_bill_with_it(service, client):
     assert lowered > 3
     with pytest.raises(errors.EnvironmentNotRunning):
         client.extend_environment(env, 600)
+
+
+@pytest.mark.any_user
+def test_a_folder_in_one_inputs_way_holds_up_no_other(client, env, sh, minio):
+    sh("mkdir 0")
+    given = minio.put("/workspace/0", b"user")
+    added = [given.model_copy(update={"mount_path": f"/workspace/{n}"}) for n in range(40)]
+    with pytest.raises(errors.WrongFileType, match="/workspace/0"):
+        client.add_inputs(env, added)
+    assert sh("cat [1-9]*").stdout == "user" * 39
+    assert client.sync_outputs(env).artifacts == []

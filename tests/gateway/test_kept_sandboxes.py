@@ -16,7 +16,7 @@ from gateway_client.gateway.turns.options import digest
 from tests.harness.billing import rows
 from tests.harness.daemon import Daemon
 from tests.harness.forked import forked
-from tests.harness.gateway import eventually
+from tests.harness.gateway import eventually, tree_of
 from tests.harness.restores import records_of
 from tests.harness.waiting import wait_for
 
@@ -299,6 +299,17 @@ async def test_a_file_that_the_user_deletes_goes_from_a_read_only_folder(running
         shown, turn = await kept_turn(gateway, "ls d; stat -c %a d")
         assert (shown, turn.is_resumed) == ("555\n", True)
         assert await gateway.storage.list_files("ada", "t1") == []
+
+
+@on_sqlite
+async def test_a_conflict_copy_outlasts_a_sandbox_that_gets_the_users_version(running, kind):
+    async with running() as gateway, gateway.turn("ada", "t1") as turn:
+        await turn.execute("printf sandbox > f")
+        await gateway.storage.put_file("ada", "f", b"user", thread_id="t1")
+        await turn.sync()
+        await turn.execute("printf user > f")
+        await turn.sync()
+        assert sorted((await tree_of(gateway.storage)).values()) == [b"sandbox", b"user"]
 
 
 @on_sqlite

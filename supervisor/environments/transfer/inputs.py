@@ -63,17 +63,18 @@ async def add_inputs(
     """Copy inputs in while user code runs. Each appears whole.
 
     `once` gives the idempotency key for each input. `stored` has, by path, the hashes of the
-    versions that the caller has a copy of, which may be replaced. A file in the way fails only its
-    own input, and any other failure stops all.
+    versions that the caller has a copy of, which may be replaced. What is in the way fails only its
+    own input, since one that is cancelled may be in place, and would pass for a result. Any other
+    failure stops all.
     """
-    conflicts: list[errors.FileExists] = []
+    conflicts: list[errors.ExecServiceError] = []
 
     async def add(numbered: tuple[int, InputObject]) -> None:
         index, item = numbered
         replaceable = None if request.overwrite else [item.sha256, *stored.get(item.mount_path, ())]
         try:
             await _copy_in(sandbox, store, writer, index, item, once(str(index)), replaceable)
-        except errors.FileExists as conflict:
+        except (errors.FileExists, errors.WrongFileType, errors.PermissionDenied) as conflict:
             conflicts.append(conflict)
         else:
             on_placed(item)
