@@ -85,6 +85,8 @@ class Tree:
         """Replace the version that the change was made from. If that has changed, keep both."""
         new, base_file_id = change.new, change.base_file_id
         old, synced = self._by_path.get(new.logical_path), self._by_lineage.get(new.lineage)
+        if old and _is_restored_over(old, new.lineage):
+            base_file_id = None
         # An interrupted copy can put the user's version there. It must not replace a conflict copy.
         is_users = synced and synced.conflict_of and old and old.sha256 == new.sha256
         if synced and not is_users and not (old and old.file_id == base_file_id):
@@ -187,7 +189,7 @@ class Tree:
 
     def _enter(self, record: FileRecord) -> None:
         self._by_path[record.logical_path] = record
-        if (lineage := record.lineage) and not _is_outdated(record):
+        if (lineage := record.lineage) and not _is_restored_over(record, lineage):
             self._by_lineage[lineage] = record
         self._folders.update(paths.ancestors(record.logical_path))
 
@@ -199,9 +201,11 @@ class Tree:
         self._changed[record.file_id] = replace(record, status="deleted", updated_at=self._now)
 
 
-def _is_outdated(record: FileRecord) -> bool:
-    """Parsing the metadata of every file would slow each turn down."""
-    return "outdated" in (record.metadata_json or "") and "outdated" in record.metadata
+def _is_restored_over(record: FileRecord, lineage: str | None) -> bool:
+    """Whether the user brought this version back in place of what that lineage had stored."""
+    # Parsing the metadata of every file would slow each turn down.
+    is_restored = "restored_over" in (record.metadata_json or "")
+    return is_restored and lineage in record.metadata.get("restored_over", ())
 
 
 def _annotated(record: FileRecord, **metadata: object) -> FileRecord:
@@ -254,13 +258,16 @@ def place(connection: sa.Connection, change: Change, now: datetime, overwrite: b
 def restore(connection: sa.Connection, record: FileRecord, now: datetime) -> FileRecord:
     """Make an earlier version the current one again. It raises as `place` does.
 
-    If its sandbox has stored a later one, that sandbox's further changes do not apply to it.
+    If a sandbox has stored another one, that sandbox's further edits do not replace it.
     """
-    if record.lineage:
-        same_path = files.c.logical_path == record.logical_path
-        others = records.fetch(connection, records.select(record.scope.condition, same_path))
-        if any(e.lineage == record.lineage and e.revision > record.revision for e in others):
-            record = _annotated(record, outdated=True)
+    same_path = files.c.logical_path == record.logical_path
+    query = records.select(record.scope.condition, same_path, files.c.status != "purged")
+    if lineages := {
+        each.lineage
+        for each in records.fetch(connection, query)
+        if each.lineage and (each.lineage != record.lineage or each.revision > record.revision)
+    }:
+        record = _annotated(record, restored_over=sorted(lineages))
     return place(connection, Change(replace(record, expires_at=None)), now, overwrite=True)
 
 

@@ -1,5 +1,6 @@
 """What an environment has published while it ran. Each version of a file is its own object."""
 
+import hashlib
 from collections.abc import Iterable, Mapping
 from datetime import datetime
 
@@ -28,9 +29,14 @@ class Published(BaseModel):
     generations: dict[str, int] = Field(default_factory=dict)
     """By path: how often an input has taken a result's place. Each time begins a new lineage."""
 
-    def disown(self, path: str) -> None:
+    def lineage(self, sandbox_id: str, path: str) -> str:
+        """The id that every published version of one file, or of one archive, begins with."""
+        identity = f"{sandbox_id}{self.generations.get(path, '')}{path}".encode()
+        return f"art_{hashlib.sha256(identity).hexdigest()[:32]}"
+
+    def disown(self, path: str, was_withdrawn: bool) -> None:
         """The caller has replaced or removed it, so what is there next is not its next version."""
-        if old := self.artifacts.pop(path, None):
+        if (old := self.artifacts.pop(path, None)) or was_withdrawn:
             self.generations[path] = self.generations.get(path, 0) + 1
             self._release(old)
 

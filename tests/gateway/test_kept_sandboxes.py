@@ -330,3 +330,53 @@ async def test_a_restored_older_version_is_the_users_own(running, kind):
             await last.execute("true")
         shown, turn = await kept_turn(gateway, "cat gone edited *conflict*")
         assert (shown.split(), turn.is_resumed) == (["1", "4", "1", "3"], False)
+
+
+@on_sqlite
+async def test_an_upload_that_is_restored_during_a_turn_is_not_replaced(running, kind):
+    async with running() as gateway:
+        storage = gateway.storage
+        upload = await storage.put_file("ada", "f", b"upload\n", thread_id="t1")
+        await kept_turn(gateway, "echo 1 > f")
+        async with gateway.turn("ada", "t1", **KEEP) as turn:
+            await turn.execute("echo 2 > f")
+            await storage.restore_file(upload.file_id, "ada")
+        assert "changed elsewhere too" in turn.result.problems[0]
+        shown, turn = await kept_turn(gateway, "cat f *conflict*; rm *conflict*; echo 3 > f")
+        assert (shown.split(), turn.is_resumed) == (["upload", "2"], True)
+        assert await tree_of(gateway.storage) == {"/workspace/f": b"3\n"}
+
+
+@on_sqlite
+@pytest.mark.parametrize("then", ["true", "rm f"])
+async def test_an_upload_that_is_restored_between_turns_can_be_edited(running, kind, then):
+    async with running() as gateway:
+        upload = await gateway.storage.put_file("ada", "f", b"upload\n", thread_id="t1")
+        await kept_turn(gateway, "echo 1 > f")
+        await kept_turn(gateway, then)
+        await gateway.storage.restore_file(upload.file_id, "ada")
+        _, turn = await kept_turn(gateway, "echo 2 >> f")
+        assert (turn.is_resumed, turn.result.problems) == (True, [])
+        assert await tree_of(gateway.storage) == {"/workspace/f": b"upload\n2\n"}
+
+
+@on_sqlite
+async def test_a_mode_that_another_thread_sets_reaches_a_kept_sandbox(running, kind):
+    async with running() as gateway:
+        await kept_turn(gateway, "echo 1 > /__global__/f")
+        async with gateway.turn("ada", "t2") as other:
+            await other.execute("chmod 700 /__global__/f")
+        shown, turn = await kept_turn(gateway, "cd /__global__; stat -c %a f; echo 2 >> f")
+        assert (shown, turn.is_resumed, turn.result.problems) == ("700\n", True, [])
+        [stored] = await gateway.storage.list_files("ada")
+        assert (stored.mode, stored.size_bytes) == (0o700, 4)
+
+
+@on_sqlite
+async def test_an_upload_of_a_results_own_bytes_causes_no_conflict(running, kind):
+    async with running() as gateway:
+        await kept_turn(gateway, "echo 1 > f")
+        await gateway.storage.put_file("ada", "f", b"1\n", thread_id="t1")
+        _, turn = await kept_turn(gateway, "echo 2 >> f")
+        assert (turn.is_resumed, turn.result.problems) == (True, [])
+        assert await tree_of(gateway.storage) == {"/workspace/f": b"1\n2\n"}

@@ -98,10 +98,16 @@ class TurnFiles:
         if not await self._has_archives(roots, synced):
             return False
         held = {each.mount_path: each.file_id for each in self.inputs}
-        held |= {a.logical_path: r.file_id for a, r in zip(synced.artifacts, records, strict=True)}
-        # These stay as they are, even if stored under another name. A conflict copy goes back in
-        # under its own, beside the user's version.
-        from_there = {r.file_id for r in records if r.status == "active" and not r.conflict_of}
+        # Another version of the same bytes is copied in, for its mode and as the next edit's base.
+        own = {record.object_key: record for record in records}
+        from_there = set()
+        for artifact in synced.artifacts:
+            record = own.get(artifact.object_key)
+            held[artifact.logical_path] = record.file_id if record else None
+            # These stay as they are, even if stored under another name. A conflict copy goes back
+            # in under its own, beside the user's version.
+            if record and record.status == "active" and not record.conflict_of:
+                from_there.add(record.file_id)
         self.began_at = listed_now(roots)
         owner = (environment.user_id, environment.thread_id)
         if await self.storage.input_file_ids(*owner, roots) == held:

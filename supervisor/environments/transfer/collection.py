@@ -1,6 +1,5 @@
 """Stores a sandbox's outputs, in a sync while user code runs or finally after it has stopped."""
 
-import hashlib
 from collections.abc import Awaitable, Callable
 from dataclasses import dataclass
 from functools import partial
@@ -189,10 +188,7 @@ class Collection:
         return False
 
     def _lineage(self, path: str) -> str:
-        """The id that every published version of one file, or of one archive, begins with."""
-        generation = self._published.generations.get(path, "")
-        identity = f"{self.sandbox.spec.sandbox_id}{generation}{path}".encode()
-        return f"art_{hashlib.sha256(identity).hexdigest()[:32]}"
+        return self._published.lineage(self.sandbox.spec.sandbox_id, path)
 
     def _key(self, artifact_id: str) -> str:
         return f"{self.row.artifact_prefix}{artifact_id}"

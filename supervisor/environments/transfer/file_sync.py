@@ -159,21 +159,22 @@ class FileSync:
         self, request: contract.AddInputsRequest, once: Callable[[str], list[str]]
     ) -> None:
         await self._check_row()
-        sandbox, removed = self.sandbox, set(request.removed_paths)
+        sandbox, published, removed = self.sandbox, self.launch.published, {*request.removed_paths}
         known = {item.mount_path: item for item in self.launch.inputs}
         staying = {path: item for path, item in known.items() if path not in removed}
         disk_bytes = self.launch.resources.disk_bytes
         require_inputs_fit(staying, request.input_objects, disk_bytes, self.services.storage)
         stored = {path: [item.sha256] for path, item in known.items()}
-        for path, artifact in self.launch.published.reported().items():
+        for path, artifact in published.reported().items():
             stored.setdefault(path, []).append(artifact.sha256)
 
         changed: set[str] = set()
+        withdrawn = set(published.withdrawn)
 
         def forget(path: str) -> None:
             if old := known.pop(path, None):
                 self.launch.former_inputs.append(_version(old))
-            self.launch.published.disown(path)
+            published.disown(path, published.lineage(sandbox.spec.sandbox_id, path) in withdrawn)
             changed.add(path)
             self._baseline.forget(path)
             self._is_saved = False
@@ -188,7 +189,6 @@ class FileSync:
         finally:
             self.launch.inputs = list(known.values())
             del self.launch.former_inputs[: -contract.MAX_INPUT_OBJECTS]
-            published = self.launch.published
             published.deleted = [path for path in published.deleted if path not in changed]
             await self._save()
 
