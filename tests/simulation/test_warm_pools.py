@@ -4,6 +4,7 @@ import pytest
 import trio
 
 from gateway_client import errors
+from runtime.backends.connection import AgentConnection
 from tests.simulation.fakes import START_SECONDS
 from tests.simulation.world import at_once, audit_event, auth_of
 
@@ -73,6 +74,28 @@ async def test_warm_sandboxes_outlast_a_restart_but_not_a_changed_limit(world, a
     await world.restart(resource_classes={"small": {"memory": "1Gi"}})
     env = await world.create()
     assert world.backend.sandboxes[env.environment_id].spec.resources.memory_bytes == 2**30
+
+
+@pytest.mark.parametrize("is_claimed", [False, True])
+async def test_a_warm_sandbox_that_dies_as_it_is_adopted_is_replaced(
+    world, autojump_clock, monkeypatch, is_claimed
+):
+    [warm_id] = await filled(world)
+    sandbox, attach = world.backend.sandboxes[warm_id], AgentConnection.attach
+
+    async def attach_and_die(connection):
+        monkeypatch.undo()
+        await attach(connection)
+        sandbox.die()
+        await connection.open_channel.closed.wait()
+
+    monkeypatch.setattr(AgentConnection, "attach", attach_and_die)
+    await world.restart()
+    if is_claimed:
+        assert (await world.create()).environment_id != warm_id
+    await trio.sleep(30)
+    assert len(world.warm_ids) == 1
+    assert warm_id not in world.backend.sandboxes
 
 
 async def test_a_rebuilt_image_is_a_new_generation(world, autojump_clock):

@@ -40,7 +40,9 @@ async def stand_by(services: Services, environment: Environment, sandbox: Sandbo
         else:
             environment.update(await database.write(environments.retire, environment_id, clock()))
             return
-        async with cancel_when((await sandbox.agent.connect()).closed.wait):
+        channel = await sandbox.agent.connect()
+        _require_first_agent(sandbox)
+        async with cancel_when(channel.closed.wait):
             await environment.until(lambda: environment.state not in states.WARM)
             return
     except (ExecServiceError, SandboxGone) as error:
@@ -62,5 +64,12 @@ async def require_pristine(sandbox: Sandbox, *, and_reconfigure: bool = False) -
             is_pristine = found.is_pristine
     except ExecServiceError as error:
         raise WarmSandboxUnfit(f"the warm sandbox did not answer: {error}") from None
+    _require_first_agent(sandbox)
     if not is_pristine:
         raise WarmSandboxUnfit("the warm sandbox had been used")
+
+
+def _require_first_agent(sandbox: Sandbox) -> None:
+    """Any call restarts a dead agent, and the new one cannot know whether there was a user."""
+    if sandbox.agent.restart_count:
+        raise WarmSandboxUnfit("its sandbox died")
