@@ -31,7 +31,7 @@ def _add_sleepers(service: Daemon) -> None:
     pause_on_disk(service, env := service.create("bench"))
     service.stop()
     with contextlib.closing(sqlite3.connect(service.folder / "data/exec_service.db")) as database:
-        for table in ("exec_environments", "exec_snapshots"):
+        for table in ("exec_environments", "exec_launches", "exec_snapshots"):
             names = (column[1] for column in database.execute(f"PRAGMA table_info({table})"))
             values = ", ".join(_VARIED.get(name, name) for name in names)
             database.execute(_COPY.format(table=table, values=values), [env.environment_id])

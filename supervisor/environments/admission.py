@@ -105,8 +105,8 @@ class Admission:
 
         if warm := may_claim and pool and pool.claimable(load.warm, now):
             columns = spec.columns(warm.environment_id, now)
-            columns.update(warm_last_used_at=now, metadata_json=launch, budget_snapshot=budget)
-            row = environments.claim(transaction, warm.environment_id, columns)
+            columns.update(warm_last_used_at=now, budget_snapshot=budget)
+            row = environments.claim(transaction, warm.environment_id, launch, columns)
             return Admitted(row, "claimed")
 
         room = scheduler.make_room(slot, load, required)

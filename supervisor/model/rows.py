@@ -43,10 +43,10 @@ class Launch(BaseModel):
     former_inputs: list[str] = Field(default_factory=list)
     """Digests of replaced or removed inputs, which a later create in the scope must not restore."""
     output_paths: list[str] = Field(default_factory=list)
-    variables: dict[str, str] = Field(default_factory=dict)
-    """With the placeholders of `secrets`."""
+    variables: dict[str, str] = Field(default_factory=dict, exclude=True)
+    """With the placeholders of `secrets`. They are in no dump of this model, and have a file."""
     secrets: list[BoundSecret] = Field(default_factory=list, exclude=True)
-    """They are in no dump of this model, and are stored encrypted with the variables."""
+    """They are in no dump either, and are stored encrypted with the variables."""
     egress: Egress = Egress()
     sync_interval_seconds: float | None = None
     """As the caller asked. Without it, the operator's interval applies."""

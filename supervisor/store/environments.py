@@ -4,19 +4,16 @@ from collections.abc import Iterable, Mapping
 from datetime import datetime
 from typing import Any
 
-from pydantic import TypeAdapter
-
 from gateway_client.contract.environments import OutputManifest, State
 from gateway_client.contract.errors import EnvironmentNotRunning
 from runtime.agent.records import require_same_request
-from runtime.egress.secrets import BoundSecret
 from supervisor.model import states
 from supervisor.model.rows import Allocation, EnvironmentRow, Launch, StopOptions
 from supervisor.model.snapshots import SnapshotState
 from supervisor.model.states import IllegalTransition
-from supervisor.store import audit, events, records, usage, workdirs
+from supervisor.store import audit, events, launches, records, usage, workdirs
 from supervisor.store.database import Transaction
-from supervisor.store.variables import SECRETS, keyed
+from supervisor.store.variables import keyed
 
 UNKNOWN_USER = "exec-service:unknown"
 """The user of a sandbox that is set aside."""
@@ -30,7 +27,6 @@ IS_ON_DISK = "state = 'PAUSED' AND snapshot_id IS NOT NULL"
 """An index has this very condition."""
 _NEWEST_FIRST = "ORDER BY created_at DESC, environment_id DESC"
 _MAX_LISTED = 1000
-_SECRETS = TypeAdapter(list[BoundSecret])
 
 
 def insert(
@@ -39,8 +35,8 @@ def insert(
     launch: Launch,
     budget_snapshot: Mapping[str, object] | None,
 ) -> None:
-    extra = {"metadata_json": launch, "budget_snapshot": budget_snapshot}
-    columns = _without_variables(transaction, row.environment_id, dict(row) | extra)
+    columns = dict(row) | {"budget_snapshot": budget_snapshot}
+    columns |= launches.put(transaction, row.environment_id, launch, row.request_fingerprint)
     transaction.insert("exec_environments", columns)
     events.note_state(transaction, row)
 
@@ -54,40 +50,6 @@ def set_aside(transaction: Transaction, row: EnvironmentRow, launch: Launch) -> 
     )
     insert(transaction, row, launch, None)
     records.note_change(transaction, row.environment_id)
-
-
-def _without_variables(
-    transaction: Transaction, environment_id: str, columns: Mapping[str, object]
-) -> Mapping[str, object]:
-    """Store the Launch's variables and secrets apart, and give columns that reveal neither."""
-    launch, fingerprint = columns.get("metadata_json"), columns.get("request_fingerprint")
-    if not (isinstance(launch, Launch) and (launch.variables or launch.secrets)):
-        return columns
-    transaction.changed.add(environment_id)
-    values = dict(launch.variables)
-    if launch.secrets:
-        assert transaction.key
-        text = _SECRETS.dump_json(launch.secrets)
-        values[SECRETS] = transaction.key.encrypt(environment_id, text)
-    transaction.variables[environment_id] = values
-    return {
-        **columns,
-        "metadata_json": launch.model_copy(update={"variables": {}}),
-        "has_variables": True,
-        "request_fingerprint": fingerprint and keyed(str(fingerprint), transaction.secret),
-    }
-
-
-def _variables_and_secrets(
-    transaction: Transaction, environment_id: str
-) -> tuple[dict[str, str], list[BoundSecret]] | None:
-    """None if their file is lost, or the key to the secrets."""
-    if (values := transaction.variables.get(environment_id)) is None:
-        return None
-    if SECRETS not in values:
-        return values, []
-    text = transaction.key and transaction.key.decrypt(environment_id, values.pop(SECRETS))
-    return (values, _SECRETS.validate_json(text)) if text else None
 
 
 def get(transaction: Transaction, environment_id: str) -> EnvironmentRow | None:
@@ -128,7 +90,7 @@ def unfinished_but_on_disk(transaction: Transaction) -> list[EnvironmentRow]:
 def stop_those_without_variables(transaction: Transaction) -> None:
     """Stop those whose `env` values or secrets are lost, since no command may run without them."""
     for row in _select(transaction, "state IN ('RUNNING', 'PAUSED', 'RESUMING') AND has_variables"):
-        if _variables_and_secrets(transaction, row.environment_id) is None:
+        if launches.variables_and_secrets(transaction, row.environment_id) is None:
             error = "the service no longer has the values of its env or its secrets"
             if row.state == State.RUNNING:
                 transition(transaction, row, State.ORPHAN, row.loss_columns() | {"error": error})
@@ -151,7 +113,7 @@ def allocations(transaction: Transaction) -> list[Allocation]:
 def images_in_use(transaction: Transaction) -> set[str]:
     """The ids of the registered images that environments, warm sandboxes and snapshots need."""
     statement = (
-        f"SELECT metadata_json ->> 'image_id' FROM exec_environments WHERE {IS_UNFINISHED}"
+        "SELECT launch_json ->> 'image_id' FROM exec_launches"
         f" UNION SELECT image_id FROM exec_snapshots WHERE state = {SnapshotState.READY:d}"
     )
     return set(transaction.column(statement)) - {None}
@@ -176,17 +138,13 @@ def load(
 ) -> tuple[EnvironmentRow, Launch | None, StopOptions]:
     """All that an environment's task needs. A finished one has no Launch."""
     [found] = transaction.rows(
-        f"SELECT {COLUMNS}, metadata_json, stop_order_json, has_variables FROM exec_environments"
+        f"SELECT {COLUMNS}, stop_order_json, has_variables FROM exec_environments"
         " WHERE environment_id = ?",
         environment_id,
     )
-    launch = Launch.model_validate_json(found["metadata_json"]) if found["metadata_json"] else None
-    if launch and found["has_variables"]:
-        stored = _variables_and_secrets(transaction, environment_id)
-        launch.variables, launch.secrets = stored or ({}, [])
     return (
         EnvironmentRow.model_validate(found),
-        launch,
+        launches.load(transaction, environment_id, found["has_variables"]),
         StopOptions.model_validate_json(found["stop_order_json"] or "{}"),
     )
 
@@ -216,17 +174,6 @@ def save_activity(transaction: Transaction, rows: Iterable[EnvironmentRow]) -> N
         )
 
 
-def save_launch(transaction: Transaction, environment_id: str, launch_json: str) -> None:
-    """Store the Launch without its variables, which never change and are kept in a file."""
-    transaction.change(
-        "UPDATE exec_environments SET version = version + 1,"
-        " metadata_json = iif(has_variables, json_remove(?1, '$.variables'), ?1)"
-        f" WHERE environment_id = ?2 AND {IS_UNFINISHED}",
-        *(launch_json, environment_id),
-    )
-    transaction.changed.add(environment_id)
-
-
 def set_runtime(
     transaction: Transaction, environment_id: str, seconds: int, budget: Mapping[str, object] | None
 ) -> EnvironmentRow:
@@ -250,8 +197,6 @@ def transition(
         raise IllegalTransition(f"{row.state} cannot become {target}")
     activity = row.model_dump(include={"command_count", "last_active_at", "resource_ref"})
     columns = {**activity, **changes, "state": target}
-    if target in states.FINISHED:
-        columns["metadata_json"] = None
     changed = transaction.rows(
         f"UPDATE exec_environments SET {', '.join(f'{name} = ?' for name in columns)},"
         " version = version + 1"
@@ -260,6 +205,8 @@ def transition(
     )
     if not changed:
         raise IllegalTransition(f"{row.environment_id} is no longer {row.state}")
+    if target in states.FINISHED:
+        launches.delete(transaction, row.environment_id)
     transaction.changed.add(row.environment_id)
     stored = EnvironmentRow.model_validate(changed[0])
     if target != row.state:
@@ -275,11 +222,11 @@ def make_ready(transaction: Transaction, row: EnvironmentRow) -> EnvironmentRow:
 
 
 def claim(
-    transaction: Transaction, environment_id: str, columns: Mapping[str, object]
+    transaction: Transaction, environment_id: str, launch: Launch, columns: Mapping[str, Any]
 ) -> EnvironmentRow:
-    columns = _without_variables(transaction, environment_id, columns)
+    private = launches.put(transaction, environment_id, launch, columns.get("request_fingerprint"))
     warm = existing(transaction, environment_id)
-    return transition(transaction, warm, State.WARM_BINDING, columns)
+    return transition(transaction, warm, State.WARM_BINDING, {**columns, **private})
 
 
 def retire(

@@ -49,7 +49,7 @@ def m002_workdirs(database: Database) -> None:
 @migrations()
 def m003_tokens_and_row_versions(database: Database) -> None:
     tables = _ROW_VERSIONS + _TOKEN_TABLES + _IMAGE_TABLE + _SNAPSHOT_TABLE + _PREVIEW_TABLE
-    for statement in (tables + _HISTORY_TABLES).split(";")[:-1]:
+    for statement in (tables + _HISTORY_TABLES + _LAUNCH_TABLE).split(";")[:-1]:
         database.execute(statement)
     for statement in _SEARCH_TRIGGERS:
         database.execute(statement)
@@ -414,6 +414,21 @@ CREATE INDEX idx_exec_env_failed ON exec_environments (created_at, environment_i
 CREATE INDEX idx_audit_not_routine ON exec_admin_audit_log (id)
     WHERE status != 'success' OR operation NOT IN ('mark_settled', 'mark_artifacts_registered');
 ALTER TABLE exec_warm_pools ADD COLUMN resized_min_idle INTEGER;
+"""
+
+# `metadata_json` keeps only the values of `env`, which `scrubbing` takes out at start-up.
+_LAUNCH_TABLE = """
+CREATE TABLE exec_launches (
+    environment_id TEXT PRIMARY KEY,
+    version INTEGER NOT NULL DEFAULT 0,
+    launch_json TEXT NOT NULL
+);
+INSERT INTO exec_launches (environment_id, launch_json)
+    SELECT environment_id, json_remove(metadata_json, '$.variables') FROM exec_environments
+    WHERE metadata_json NOT NULL AND finished_at IS NULL;
+UPDATE exec_environments
+    SET metadata_json = json_object('variables', json_extract(metadata_json, '$.variables'))
+    WHERE metadata_json NOT NULL;
 """
 
 # Triggers also cover the rows that are restored from records.

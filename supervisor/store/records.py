@@ -2,6 +2,7 @@
 
 FOLDER/instance      the id under which this service's sandboxes are labelled
 FOLDER/ID.record     an environment that has started: its version, then its rows as JSON
+FOLDER/ID.launch     its Launch, until it has finished. It is written first, and only if changed.
 FOLDER/ID.variables  see `variables`
 FOLDER/ID.snapshot   a snapshot's row as JSON
 FOLDER/activity      when each running environment was last used and seen
@@ -20,8 +21,9 @@ from pathlib import Path
 from typing import Any
 
 import structlog
-from pydantic import BaseModel, ValidationError
+from pydantic import BaseModel
 
+from supervisor.model.rows import Launch
 from supervisor.model.snapshots import ID_PREFIX as SNAPSHOT_PREFIX
 from supervisor.store.transaction import Transaction
 from supervisor.store.variables import VariableFiles
@@ -31,7 +33,7 @@ ACTIVITY = "activity"
 GRANTS = "grants"
 """Likewise, for every user's skills."""
 
-_SUFFIX = ".record"
+_SUFFIX, _LAUNCH_SUFFIX = ".record", ".launch"
 _NEEDS_VARIABLES = ("CREATING", "WARM_BINDING", "RUNNING", "PAUSED", "RESUMING")
 _ACTIVITY_COLUMNS = "command_count, last_active_at, last_seen_at, environment_id"
 _RELATED = ("exec_runs", "exec_pending_usage", "exec_token_environments", "exec_previews")
@@ -68,6 +70,8 @@ class Records:
         folder.mkdir(mode=0o700, exist_ok=True)
         self._folder = folder
         self._instance_id = ""
+        # Of the files that this process wrote. An earlier one's may have been cut short.
+        self._launch_versions: dict[str, int] = {}
         self.variables = VariableFiles(folder)
 
     def save(self, transaction: Transaction, changed: Iterable[str]) -> None:
@@ -118,6 +122,9 @@ class Records:
             " WHERE finished_at IS NULL AND started_at IS NOT NULL"
         )
         note_change(transaction, *(set(started) - recorded))
+        with_launch = {path.stem for path in self._folder.glob(f"*{_LAUNCH_SUFFIX}")}
+        # A crash can leave the Launch of one that has finished.
+        transaction.changed |= (with_launch & recorded) - set(started)
         transaction.changed |= {GRANTS, *self.variables.environment_ids()}
 
     def _save(self, transaction: Transaction, environment_id: str) -> None:
@@ -127,7 +134,7 @@ class Records:
         if not (row and row["has_variables"] and row["state"] in _NEEDS_VARIABLES):
             self.variables.delete(environment_id)
         if row is None:
-            path.unlink(missing_ok=True)
+            self._delete(environment_id)
         elif row["started_at"]:
             related = {
                 table: transaction.rows(f"SELECT * FROM {table} {_ONE}", environment_id)
@@ -137,10 +144,30 @@ class Records:
             # A token's next sandbox needs its results, and the token's limit its minutes.
             may_go = usage and usage[0]["settled"] and not related["exec_token_environments"]
             if may_go and not self._is_in_a_backup(row):
-                path.unlink(missing_ok=True)
+                self._delete(environment_id)
                 return
+            if not row["finished_at"]:
+                self._save_launch(transaction, environment_id)
             record = _Record(instance_id=self._instance_id, environment=row, related=related)
             self._write(path, f"{row['version']}\n{record.model_dump_json()}")
+            if row["finished_at"]:
+                self._delete_launch(environment_id)
+
+    def _save_launch(self, transaction: Transaction, environment_id: str) -> None:
+        version = transaction.value(f"SELECT version FROM exec_launches {_ONE}", environment_id)
+        if version != self._launch_versions.get(environment_id):
+            query = f"SELECT launch_json FROM exec_launches {_ONE}"
+            path = self._folder / f"{environment_id}{_LAUNCH_SUFFIX}"
+            self._write(path, transaction.value(query, environment_id))
+            self._launch_versions[environment_id] = version
+
+    def _delete_launch(self, environment_id: str) -> None:
+        self._launch_versions.pop(environment_id, None)
+        (self._folder / f"{environment_id}{_LAUNCH_SUFFIX}").unlink(missing_ok=True)
+
+    def _delete(self, environment_id: str) -> None:
+        self._delete_launch(environment_id)
+        (self._folder / f"{environment_id}{_SUFFIX}").unlink(missing_ok=True)
 
     def _is_in_a_backup(self, row: Mapping[str, Any]) -> bool:
         """Without its record, restoring that backup would have it end or be settled again."""
@@ -190,16 +217,21 @@ class Records:
         environment_id = path.stem
         try:
             record = _Record.model_validate_json(path.read_bytes().partition(b"\n")[2])
-        except ValidationError:
-            log.warning(f"{path} is damaged, and is left out", operation="records")
+            row, launches = record.environment, []
+            if row["finished_at"] is None:
+                text = path.with_suffix(_LAUNCH_SUFFIX).read_text("utf-8")
+                Launch.model_validate_json(text)
+                launches = [{"environment_id": environment_id, "launch_json": text}]
+        except (ValueError, FileNotFoundError):
+            log.warning(f"{path} or its launch is damaged, and is left out", operation="records")
             return False
-        row = record.environment
         if row["finished_at"] is None:
             is_billed = transaction.rows(f"SELECT 1 FROM exec_pending_usage {_ONE}", environment_id)
             if is_billed or record.instance_id != self._instance_id:
                 return False
         _release_names(transaction, row)
-        for table, rows in {"exec_environments": [row], **record.related}.items():
+        tables = {"exec_environments": [row], "exec_launches": launches, **record.related}
+        for table, rows in tables.items():
             transaction.change(f"DELETE FROM {table} {_ONE}", environment_id)
             for each in rows:
                 transaction.insert(table, each)

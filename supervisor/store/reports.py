@@ -10,9 +10,8 @@ from gateway_client.contract.history import (
     RunSummary,
     StoredFile,
 )
-from supervisor.model.published import Published
 from supervisor.model.rows import EnvironmentRow
-from supervisor.store import environments, events, usage
+from supervisor.store import environments, events, launches, usage
 from supervisor.store.database import Transaction
 from supervisor.store.history import BILLED_MINUTES
 
@@ -34,10 +33,7 @@ def files(transaction: Transaction, row: EnvironmentRow) -> FileReport:
     if row.finished_at:
         _, manifest = environments.with_manifest(transaction, row.environment_id)
     else:
-        text = environments.stored_json(
-            transaction, row.environment_id, "metadata_json -> 'published'"
-        )
-        synced = Published.model_validate_json(text or "{}")
+        synced = launches.published(transaction, row.environment_id)
         manifest = OutputManifest(
             artifacts=[*synced.artifacts.values()], archives=[*synced.archives.values()]
         )

@@ -164,9 +164,8 @@ async def test_an_outage_on_entry_leaves_the_sandbox_kept_until_its_deadline(
 
 
 def is_kept_when_idle(service, environment):
-    record = records_of(service) / f"{environment.environment_id}.record"
-    row = json.loads(record.read_text().partition("\n")[2])["environment"]
-    return json.loads(row["metadata_json"]).get("keep_when_idle", False)
+    launch = records_of(service) / f"{environment.environment_id}.launch"
+    return json.loads(launch.read_text())["keep_when_idle"]
 
 
 @on_sqlite

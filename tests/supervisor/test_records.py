@@ -12,7 +12,7 @@ from gateway_client.contract.admin.usage import PendingUsageRequest
 from gateway_client.contract.environments import OutputManifest
 from runtime.backends.base import Resources
 from supervisor.model.rows import EnvironmentRow, Launch, StopOptions
-from supervisor.store import audit, environments, history, inherited, skills, usage
+from supervisor.store import audit, environments, history, inherited, launches, skills, usage
 from supervisor.store.audit import AuditEvent
 from supervisor.store.database import open_database
 from tests.harness.clock import EPOCH
@@ -69,6 +69,55 @@ async def test_a_damaged_record_does_not_stop_the_start(path, records, content):
         (records / name).write_bytes(content)
     async with open_database(path) as database:
         assert await database.read(environments.unfinished) == [row]
+
+
+async def test_a_launch_is_written_only_when_it_changes_and_outlasts_the_database(path, records):
+    launch, file = Launch(resources=Resources(2, 2, 2, 2)), records / "env_1.launch"
+    async with open_database(path) as database:
+        await start(database)
+        await database.write(launches.update, "env_1", launch.model_dump_json())
+        inode = file.stat().st_ino
+        await database.write(environments.set_runtime, "env_1", 99, None)
+        assert file.stat().st_ino == inode
+    for seconds in (1, 2):
+        path.unlink()
+        async with open_database(path) as database:
+            assert (await database.read(environments.load, "env_1"))[1] == launch
+            launch.sync_interval_seconds = seconds
+            await database.write(launches.update, "env_1", launch.model_dump_json())
+
+
+@pytest.mark.parametrize("content", [b"", b"{", b"\xff", None])
+async def test_a_damaged_launch_is_written_again_or_else_left_out(path, records, content):
+    def damage():
+        file = records / "env_1.launch"
+        file.unlink() if content is None else file.write_bytes(content)
+
+    async with open_database(path) as database:
+        await start(database)
+    damage()
+    async with open_database(path) as database:
+        row = await database.write(environments.set_runtime, "env_1", 99, None)
+    path.unlink()
+    async with open_database(path) as database:
+        assert await database.read(environments.unfinished) == [row]
+    damage()
+    path.unlink()
+    async with open_database(path) as database:
+        assert await database.read(environments.unfinished) == []
+
+
+async def test_a_launch_that_a_crash_left_behind_is_deleted(path, records, tmp_path):
+    async with open_database(path) as database:
+        row = await start(database)
+        left = (records / "env_1.launch").read_bytes()
+        database.copy_to(tmp_path / "backup")
+        await end_and_settle(database, row)
+    (records / "env_1.launch").write_bytes(left)
+    shutil.copy(tmp_path / "backup", path)
+    async with open_database(path) as database:
+        assert (await database.read(environments.load, "env_1"))[1] is None
+    assert [each.name for each in records.glob("env_*")] == ["env_1.record"]
 
 
 async def test_the_last_contact_outlasts_the_database(path):

@@ -110,7 +110,7 @@ def test_a_program_enters_by_url_cookie_or_header_and_the_token_stays_outside(
 
 def _files_of_the_database(service):
     data = service.folder / "data"
-    paths = [*data.glob("exec_service.db*"), *data.glob("exec_service.records/*.record")]
+    paths = [*data.glob("exec_service.db*"), *data.glob("exec_service.records/env_*")]
     return [path.read_bytes() for path in paths if path.is_file()]
 
 

@@ -28,7 +28,7 @@ from supervisor.files.file_system import TREE_SECONDS
 from supervisor.model.rows import EnvironmentRow, Launch
 from supervisor.skills.projection import Projection
 from supervisor.snapshots.service import Snapshots
-from supervisor.store import environments, pauses
+from supervisor.store import environments, launches, pauses
 from supervisor.store.database import Transaction
 from supervisor.workdirs.folder import require_present
 
@@ -148,9 +148,7 @@ class Starting(Phase):
         self, row: EnvironmentRow, transaction: Transaction, now: datetime
     ) -> EnvironmentRow:
         if row.snapshot_id:
-            environments.save_launch(
-                transaction, row.environment_id, self._launch.model_dump_json()
-            )
+            launches.update(transaction, row.environment_id, self._launch.model_dump_json())
         if row.state == State.RESUMING:
             return pauses.resume(transaction, row, now, {})
         changes = {"started_at": now, "last_seen_at": now, "snapshot_id": None}

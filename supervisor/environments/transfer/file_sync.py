@@ -26,7 +26,7 @@ from supervisor.environments.transfer.sync_list import SyncList
 from supervisor.model.calls import Call, Handlers
 from supervisor.model.rows import EnvironmentRow, Launch, StopOptions
 from supervisor.objects.store import TRANSFERS_AT_ONCE
-from supervisor.store import environments
+from supervisor.store import launches
 
 _DELETE_SECONDS = 10
 _SYNCS = Counter(
@@ -235,7 +235,7 @@ class FileSync:
     async def _save(self) -> None:
         if not self._is_saved:
             await self.services.database.write(
-                environments.save_launch, self.row.environment_id, self.launch.model_dump_json()
+                launches.update, self.row.environment_id, self.launch.model_dump_json()
             )
             self._is_saved = True
 
