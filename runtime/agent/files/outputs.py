@@ -59,7 +59,7 @@ class Outputs:
         for found in self._entries:
             if found:
                 entries.append(found)
-                room -= len(str(vars(found)))
+                room -= len(f"{found.path}{found.source}{found.original_path}") + 200
             if room < 0:
                 return files.ScanPage(entries=entries, more=True)
             await self._loop.checkpoint()
