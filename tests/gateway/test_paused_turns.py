@@ -138,7 +138,7 @@ async def test_one_that_an_outage_left_running_is_paused_again(running, service,
     async with running() as gateway:
         old = await paused_turn(gateway)
         with monkeypatch.context() as patch:
-            for method in ("sync_outputs", "pause_environment"):
+            for method in ("execute_command", "pause_environment"):
                 patch.setattr(gateway.compute, method, unavailable)
             with pytest.raises(errors.ComputeUnavailable):
                 await gateway.turn("ada", "t1").__aenter__()
@@ -169,3 +169,62 @@ async def test_on_a_workdir_it_pauses_and_refuses_the_rest(running, kind):
                 with pytest.raises(errors.WrongFileMode, match="has a workdir"):
                     await refused()
         assert ran.output == f"kept\ntmp\n[{turn.lost_processes.message}]"
+
+
+@on_sqlite
+async def test_a_turn_syncs_at_its_start_only_if_the_stored_files_have_changed(
+    running, kind, monkeypatch
+):
+    async with running() as gateway:
+        storage, sync, syncs = gateway.storage, gateway.compute.sync_outputs, []
+
+        async def counted(*arguments, **options):
+            syncs.append(arguments)
+            return await sync(*arguments, **options)
+
+        async def begin_and_run(command):
+            syncs.clear()
+            async with gateway.turn("ada", "t1", **PAUSE) as turn:
+                assert turn.is_resumed
+                return len(syncs), (await turn.execute(command)).stdout
+
+        monkeypatch.setattr(gateway.compute, "sync_outputs", counted)
+        upload = await storage.put_file("ada", "f", b"1\n", thread_id="t1")
+        await paused_turn(gateway, "git init -q; echo a > g")
+        assert await begin_and_run("rm g; cat f") == (0, "1\n")
+        assert await begin_and_run("ls") == (0, "f\n")
+        newer = await storage.put_file("ada", "f", b"2\n", thread_id="t1")
+        assert await begin_and_run("cat f") == (1, "2\n")
+        await storage.restore_file(upload.file_id, "ada")
+        assert await begin_and_run("cat f") == (1, "1\n")
+
+        # This turn copies the newer version in, and then fails to begin.
+        await storage.restore_file(newer.file_id, "ada")
+        with monkeypatch.context() as patch, pytest.raises(errors.ComputeUnavailable):
+            patch.setattr(gateway.compute, "execute_command", unavailable)
+            await begin_and_run("true")
+        await storage.restore_file(upload.file_id, "ada")
+        assert await begin_and_run("cat f") == (1, "1\n")
+
+        await storage.delete_folder("ada", folder=".git", thread_id="t1")
+        async with gateway.turn("ada", "t1") as last:
+            assert (last.is_resumed, (await last.execute("ls -A")).stdout) == (False, "f\n")
+
+
+@on_sqlite
+async def test_a_file_written_just_before_the_pause_is_stored_by_the_next_turn(
+    running, kind, monkeypatch
+):
+    async with running() as gateway:
+        pause = gateway.compute.pause_environment
+
+        async def write_and_pause(environment, **options):
+            await gateway.compute.write_file(environment, "/workspace/late", "late")
+            return await pause(environment, **options)
+
+        with monkeypatch.context() as patch:
+            patch.setattr(gateway.compute, "pause_environment", write_and_pause)
+            await paused_turn(gateway, "true")
+        assert await tree_of(gateway.storage) == {}
+        await paused_turn(gateway, "true")
+        assert await tree_of(gateway.storage) == {"/workspace/late": b"late"}

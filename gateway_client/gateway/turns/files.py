@@ -1,6 +1,8 @@
 """Keeps a running environment's files and a thread's stored ones in step."""
 
-from collections.abc import Sequence
+import hashlib
+import json
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from datetime import datetime
 
@@ -13,6 +15,7 @@ from gateway_client.contract import paths
 from gateway_client.contract.environments import InputArchive, InputObject, OutputManifest
 from gateway_client.database.columns import utc_now
 from gateway_client.gateway.settlement import conflicts_of, register
+from gateway_client.gateway.turns.thread_leases import SyncState
 from gateway_client.storage import FileRecord, StorageService, archives
 from gateway_client.storage.scopes import Scope
 
@@ -95,23 +98,20 @@ class TurnFiles:
         Return False if that is impossible, because a workspace archive was changed elsewhere.
         """
         synced, records = await self.sync_whole(environment)
-        if not await self._has_archives(roots, synced):
+        if not await self._has_archives(roots, _archive_lineages(synced)):
             return False
-        held = {each.mount_path: each.file_id for each in self.inputs}
-        # Another version of the same bytes is copied in, for its mode and as the next edit's base.
-        own = {record.object_key: record for record in records}
-        from_there = set()
-        for artifact in synced.artifacts:
-            record = own.get(artifact.object_key)
-            held[artifact.logical_path] = record.file_id if record else None
-            # These stay as they are, even if stored under another name. A conflict copy goes back
-            # in under its own, beside the user's version.
-            if record and record.status == "active" and not record.conflict_of:
-                from_there.add(record.file_id)
+        held = self._held(synced, records)
         self.began_at = listed_now(roots)
-        owner = (environment.user_id, environment.thread_id)
-        if await self.storage.input_file_ids(*owner, roots) == held:
+        if await self._stored_ids(environment, roots) == held:
             return True
+        # These stay as they are, even if stored under another name. A conflict copy goes back in
+        # under its own, beside the user's version.
+        keys = {each.object_key for each in synced.artifacts}
+        from_there = {
+            each.file_id
+            for each in records
+            if each.object_key in keys and each.status == "active" and not each.conflict_of
+        }
         stored = {each.mount_path: each for each in await self.stored(environment, roots)}
         added = [
             each
@@ -124,13 +124,40 @@ class TurnFiles:
         await self.change(environment, added, removed)
         return True
 
-    async def _has_archives(self, roots: Sequence[str], synced: OutputManifest) -> bool:
+    def state_after(self, synced: OutputManifest, records: list[FileRecord]) -> SyncState | None:
+        """Summarize the results of `sync_whole`, or return None if some files were left out."""
+        if synced.artifacts_partial:
+            return None
+        held = self._held(synced, records)
+        return SyncState(files_digest=_digest(held), archive_lineages=_archive_lineages(synced))
+
+    async def is_current(
+        self, environment: EnvironmentRef, roots: Sequence[str], state: SyncState
+    ) -> bool:
+        """Whether the stored files are still those of `state`, so there is nothing to copy in."""
+        self.began_at = listed_now(roots)
+        is_same = _digest(await self._stored_ids(environment, roots)) == state.files_digest
+        return is_same and await self._has_archives(roots, state.archive_lineages)
+
+    def _held(self, synced: OutputManifest, records: list[FileRecord]) -> dict[str, str | None]:
+        """Map the environment's paths to the stored versions that it has there."""
+        held = {each.mount_path: each.file_id for each in self.inputs}
+        # Another version of the same bytes is copied in, for its mode and as the next edit's base.
+        own = {record.object_key: record.file_id for record in records}
+        return held | {each.logical_path: own.get(each.object_key) for each in synced.artifacts}
+
+    async def _stored_ids(
+        self, environment: EnvironmentRef, roots: Sequence[str]
+    ) -> dict[str, str]:
+        return await self.storage.input_file_ids(environment.user_id, environment.thread_id, roots)
+
+    async def _has_archives(self, roots: Sequence[str], lineages: Mapping[str, str]) -> bool:
         for root in set(paths.OUTPUT_ROOTS).intersection(each.removesuffix("/") for each in roots):
             stored = await run_sync(
                 archives.current, self.storage.contents, self.scope.holding(root)
             )
             given = next((each.file_id for each in self.archives if each.root == root), None)
-            sent = next((each.lineage for each in synced.archives if each.root == root), None)
+            sent = lineages.get(root)
             if stored and sent and stored.held_by == sent:
                 continue
             if (stored.file_id if stored else None) != given or (sent and not stored):
@@ -156,3 +183,11 @@ class TurnFiles:
             )
             replaced = {*removed, *(each.mount_path for each in added)}
             self.inputs = [each for each in self.inputs if each.mount_path not in replaced] + added
+
+
+def _archive_lineages(synced: OutputManifest) -> dict[str, str]:
+    return {each.root: each.lineage for each in synced.archives}
+
+
+def _digest(file_ids: Mapping[str, str | None]) -> str:
+    return hashlib.sha256(json.dumps(file_ids, sort_keys=True).encode()).hexdigest()

@@ -126,11 +126,12 @@ class EnvironmentReuse:
         if (await compute.end_run(run, keep_environment=True)).ended:
             raise errors.EnvironmentNotRunning("the environment ended during the turn")
         async with turn.changing:
-            archive_keys = []
+            archive_keys, last_sync = [], None
             if turn.workdir is None:
                 synced, result.files = await turn.files.sync_whole(environment)
                 result.problems += await turn.files.problems(synced, result.files)
                 archive_keys = [each.object_key for each in synced.archives]
+                last_sync = turn.files.state_after(synced, result.files)
             # Before the service is asked, so that `until` is never later than its own limit.
             now, seconds = utc_now(), options["keep_seconds"]
             kept = Kept(
@@ -140,6 +141,7 @@ class EnvironmentReuse:
                 inputs=turn.inputs,
                 archives=turn.files.archives,
                 archive_keys=archive_keys,
+                last_sync=last_sync,
                 since=now,
                 until=now + timedelta(seconds=seconds),
             )
@@ -226,6 +228,9 @@ class EnvironmentReuse:
         total = used + min(seconds, kept.budget.plan_hard_max_runtime_seconds)
         if await self.settler.billing.misses_new_minutes(scope.owner, kept.budget.hold_id, total):
             raise NotReusable(Reason.minutes_renewed)
+        # The little that a job wrote between that sync and the pause is stored by the next one.
+        has_not_run = kept.is_paused and status.state == State.PAUSED
+        last_sync, kept.last_sync = kept.last_sync if has_not_run else None, None
         if kept.is_paused or status.state != State.RUNNING:
             await self._unpause(scope, kept, status, seconds, options)
         # After an outage the environment is kept again, so only the last step may shorten it.
@@ -239,7 +244,9 @@ class EnvironmentReuse:
         files = TurnFiles(compute, storage, scope, kept.budget.hold_id, kept.inputs, kept.archives)
         if status.workdir_id is None:
             await storage.recoveries.retry_now(scope)
-            if not await files.catch_up(environment, options.get("paths", paths.OUTPUT_ROOTS)):
+            roots = options.get("paths", paths.OUTPUT_ROOTS)
+            is_current = last_sync and await files.is_current(environment, roots, last_sync)
+            if not (is_current or await files.catch_up(environment, roots)):
                 raise NotReusable(Reason.files_changed)
             kept.inputs = files.inputs
         try:

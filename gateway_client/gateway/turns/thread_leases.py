@@ -21,6 +21,15 @@ from gateway_client.storage.scopes import Scope
 _LEASES = tables.thread_leases
 
 
+class SyncState(BaseModel):
+    """Which stored versions an environment had after a sync that left nothing out."""
+
+    files_digest: str
+    """A hash of their paths and ids."""
+    archive_lineages: dict[str, str]
+    """By root, for the archives that it had stored."""
+
+
 class Kept(BaseModel):
     """An environment that waits for the thread's next turn. It is stored as JSON in the lease."""
 
@@ -33,6 +42,8 @@ class Kept(BaseModel):
     """The archives that the environment began with."""
     archive_keys: list[str] = []
     """Those that it has stored since. Cleanup spares every archive that this JSON names."""
+    last_sync: SyncState | None = None
+    """The sync at the end of its last turn, until another turn tries to resume it."""
     since: datetime
     until: datetime
     is_paused: bool = False
