@@ -426,9 +426,11 @@ CREATE TABLE exec_launches (
 INSERT INTO exec_launches (environment_id, launch_json)
     SELECT environment_id, json_remove(metadata_json, '$.variables') FROM exec_environments
     WHERE metadata_json NOT NULL AND finished_at IS NULL;
-UPDATE exec_environments
-    SET metadata_json = json_object('variables', json_extract(metadata_json, '$.variables'))
-    WHERE metadata_json NOT NULL;
+UPDATE exec_environments SET metadata_json = iif(
+    json_extract(metadata_json, '$.variables') != '{}',
+    json_object('variables', json_extract(metadata_json, '$.variables')),
+    NULL
+) WHERE metadata_json NOT NULL;
 """
 
 # Triggers also cover the rows that are restored from records.

@@ -2,7 +2,7 @@
 
 FOLDER/instance      the id under which this service's sandboxes are labelled
 FOLDER/ID.record     an environment that has started: its version, then its rows as JSON
-FOLDER/ID.launch     its Launch, until it has finished. It is written first, and only if changed.
+FOLDER/ID.launch     until it has finished: the version and size of its Launch, then that as JSON
 FOLDER/ID.variables  see `variables`
 FOLDER/ID.snapshot   a snapshot's row as JSON
 FOLDER/activity      when each running environment was last used and seen
@@ -10,18 +10,20 @@ FOLDER/grants        their version, and every grant of a skill
 FOLDER/backed-up     touched at each backup
 
 A record is written after its transaction and before the caller is answered, but is not flushed.
-So either side may be behind, and at start-up the higher version wins.
+So either side may be behind, and at start-up the higher version wins. A Launch is written before
+its record, and only if it has changed.
 """
 
 import contextlib
 import json
+import os
 from collections.abc import Iterable, Iterator, Mapping
 from datetime import datetime
 from pathlib import Path
 from typing import Any
 
 import structlog
-from pydantic import BaseModel
+from pydantic import BaseModel, ValidationError
 
 from supervisor.model.rows import Launch
 from supervisor.model.snapshots import ID_PREFIX as SNAPSHOT_PREFIX
@@ -70,8 +72,6 @@ class Records:
         folder.mkdir(mode=0o700, exist_ok=True)
         self._folder = folder
         self._instance_id = ""
-        # Of the files that this process wrote. An earlier one's may have been cut short.
-        self._launch_versions: dict[str, int] = {}
         self.variables = VariableFiles(folder)
 
     def save(self, transaction: Transaction, changed: Iterable[str]) -> None:
@@ -122,10 +122,23 @@ class Records:
             " WHERE finished_at IS NULL AND started_at IS NOT NULL"
         )
         note_change(transaction, *(set(started) - recorded))
-        with_launch = {path.stem for path in self._folder.glob(f"*{_LAUNCH_SUFFIX}")}
-        # A crash can leave the Launch of one that has finished.
-        transaction.changed |= (with_launch & recorded) - set(started)
+        self._check_launches(transaction, set(started), recorded)
         transaction.changed |= {GRANTS, *self.variables.environment_ids()}
+
+    def _check_launches(
+        self, transaction: Transaction, started: set[str], recorded: set[str]
+    ) -> None:
+        """A crash can leave the file of a Launch damaged, out of date, or without an owner."""
+        for row in transaction.rows("SELECT environment_id, version FROM exec_launches"):
+            name = row["environment_id"]
+            if name in started and row["version"] != self._launch_version(name):
+                transaction.changed.add(name)
+        for path in self._folder.glob(f"*{_LAUNCH_SUFFIX}"):
+            # One whose record was left out stays with it.
+            if path.stem not in started and (
+                path.stem in recorded or not path.with_suffix(_SUFFIX).exists()
+            ):
+                transaction.changed.add(path.stem)
 
     def _save(self, transaction: Transaction, environment_id: str) -> None:
         path = self._folder / f"{environment_id}{_SUFFIX}"
@@ -151,22 +164,45 @@ class Records:
             record = _Record(instance_id=self._instance_id, environment=row, related=related)
             self._write(path, f"{row['version']}\n{record.model_dump_json()}")
             if row["finished_at"]:
-                self._delete_launch(environment_id)
+                self._launch_path(environment_id).unlink(missing_ok=True)
+
+    def _launch_path(self, environment_id: str) -> Path:
+        return self._folder / f"{environment_id}{_LAUNCH_SUFFIX}"
+
+    def _launch_version(self, environment_id: str) -> int:
+        """That of its file, or -1 if the file is missing or was cut short."""
+        path = self._launch_path(environment_id)
+        with contextlib.suppress(FileNotFoundError, ValueError), path.open("rb") as file:
+            version, size = map(int, file.readline(40).split())
+            if os.fstat(file.fileno()).st_size - file.tell() == size:
+                return version
+        return -1
 
     def _save_launch(self, transaction: Transaction, environment_id: str) -> None:
         version = transaction.value(f"SELECT version FROM exec_launches {_ONE}", environment_id)
-        if version != self._launch_versions.get(environment_id):
-            query = f"SELECT launch_json FROM exec_launches {_ONE}"
-            path = self._folder / f"{environment_id}{_LAUNCH_SUFFIX}"
-            self._write(path, transaction.value(query, environment_id))
-            self._launch_versions[environment_id] = version
+        if version != self._launch_version(environment_id):
+            query = f"SELECT launch_json, octet_length(launch_json) FROM exec_launches {_ONE}"
+            text, size = transaction.value(query, environment_id)
+            self._write(self._launch_path(environment_id), f"{version} {size}\n{text}")
 
-    def _delete_launch(self, environment_id: str) -> None:
-        self._launch_versions.pop(environment_id, None)
-        (self._folder / f"{environment_id}{_LAUNCH_SUFFIX}").unlink(missing_ok=True)
+    def _newest_launch(self, transaction: Transaction, environment_id: str) -> list[dict[str, Any]]:
+        """Its row of `exec_launches`, from its file or from the database, if either has one."""
+        # Before the start it may be a warm sandbox's, which the claim has replaced.
+        rows = transaction.rows(
+            "SELECT exec_launches.* FROM exec_launches JOIN exec_environments"
+            f" USING (environment_id) {_ONE} AND started_at NOT NULL",
+            environment_id,
+        )
+        version = self._launch_version(environment_id)
+        if version > (rows[0]["version"] if rows else -1):
+            with contextlib.suppress(ValueError):
+                text = self._launch_path(environment_id).read_text("utf-8").partition("\n")[2]
+                Launch.model_validate_json(text)
+                return [{"environment_id": environment_id, "version": version, "launch_json": text}]
+        return rows
 
     def _delete(self, environment_id: str) -> None:
-        self._delete_launch(environment_id)
+        self._launch_path(environment_id).unlink(missing_ok=True)
         (self._folder / f"{environment_id}{_SUFFIX}").unlink(missing_ok=True)
 
     def _is_in_a_backup(self, row: Mapping[str, Any]) -> bool:
@@ -217,17 +253,16 @@ class Records:
         environment_id = path.stem
         try:
             record = _Record.model_validate_json(path.read_bytes().partition(b"\n")[2])
-            row, launches = record.environment, []
-            if row["finished_at"] is None:
-                text = path.with_suffix(_LAUNCH_SUFFIX).read_text("utf-8")
-                Launch.model_validate_json(text)
-                launches = [{"environment_id": environment_id, "launch_json": text}]
-        except (ValueError, FileNotFoundError):
-            log.warning(f"{path} or its launch is damaged, and is left out", operation="records")
+        except ValidationError:
+            log.warning(f"{path} is damaged, and is left out", operation="records")
             return False
+        row, launches = record.environment, []
         if row["finished_at"] is None:
             is_billed = transaction.rows(f"SELECT 1 FROM exec_pending_usage {_ONE}", environment_id)
             if is_billed or record.instance_id != self._instance_id:
+                return False
+            if not (launches := self._newest_launch(transaction, environment_id)):
+                log.warning(f"{path} has no intact launch, and is left out", operation="records")
                 return False
         _release_names(transaction, row)
         tables = {"exec_environments": [row], "exec_launches": launches, **record.related}

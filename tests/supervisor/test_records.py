@@ -87,24 +87,61 @@ async def test_a_launch_is_written_only_when_it_changes_and_outlasts_the_databas
             await database.write(launches.update, "env_1", launch.model_dump_json())
 
 
-@pytest.mark.parametrize("content", [b"", b"{", b"\xff", None])
-async def test_a_damaged_launch_is_written_again_or_else_left_out(path, records, content):
-    def damage():
-        file = records / "env_1.launch"
-        file.unlink() if content is None else file.write_bytes(content)
+async def test_the_launch_of_a_claim_replaces_that_of_the_backups_warm_sandbox(path, tmp_path):
+    fields = dict.fromkeys(("backend_type", "backend_id", "resource_class", "image"), "x")
+    fields |= dict.fromkeys(("created_at", "last_active_at"), LONG_AGO)
+    warm = EnvironmentRow(environment_id="env_1", state=State.WARM_IDLE, **fields)
+    empty = Launch(resources=Resources(1, 1, 1, 1))
+    launch = empty.model_copy(update={"output_paths": ["/workspace/out"]})
+    async with open_database(path) as database:
+        await database.write(environments.insert, warm, empty, None)
+        database.copy_to(tmp_path / "backup")
+        owner = {"user_id": "ada", "thread_id": "t1"}
+        row = await database.write(environments.claim, "env_1", launch, owner)
+        await database.write(environments.transition, row, State.RUNNING, {"started_at": LONG_AGO})
+    shutil.copy(tmp_path / "backup", path)
+    async with open_database(path) as database:
+        assert (await database.read(environments.load, "env_1"))[1] == launch
 
+
+DAMAGE = {
+    "empty": lambda file, _: file.write_bytes(b""),
+    "cut": lambda file, _: file.write_bytes(file.read_bytes()[:-1]),
+    "missing": lambda file, _: file.unlink(),
+    "stale": lambda file, old: file.write_bytes(old),
+}
+
+
+@pytest.mark.parametrize("is_restarted", [True, False])
+@pytest.mark.parametrize("damage", DAMAGE)
+async def test_a_damaged_launch_costs_no_record(path, records, tmp_path, damage, is_restarted):
+    """A start with the database repairs it. Otherwise the backup's Launch has to do."""
+    file, launch = records / "env_1.launch", Launch(resources=Resources(2, 2, 2, 2))
     async with open_database(path) as database:
         await start(database)
-    damage()
-    async with open_database(path) as database:
+        old, first = file.read_bytes(), (await database.read(environments.load, "env_1"))[1]
+        database.copy_to(tmp_path / "backup")
+        await database.write(launches.update, "env_1", launch.model_dump_json())
         row = await database.write(environments.set_runtime, "env_1", 99, None)
-    path.unlink()
+    DAMAGE[damage](file, old)
+    if is_restarted:
+        async with open_database(path):
+            pass
+    shutil.copy(tmp_path / "backup", path)
     async with open_database(path) as database:
-        assert await database.read(environments.unfinished) == [row]
-    damage()
+        found = await database.read(environments.load, "env_1")
+        assert found[:2] == (row, launch if is_restarted else first)
+
+
+@pytest.mark.parametrize(("lost", "left"), [("launch", ["env_1.record"]), ("record", [])])
+async def test_half_a_record_is_not_adopted(path, records, lost, left):
+    async with open_database(path) as database:
+        await start(database)
+    (records / f"env_1.{lost}").unlink()
     path.unlink()
     async with open_database(path) as database:
         assert await database.read(environments.unfinished) == []
+    assert [each.name for each in records.glob("env_*")] == left
 
 
 async def test_a_launch_that_a_crash_left_behind_is_deleted(path, records, tmp_path):

@@ -76,6 +76,17 @@ async def test_an_upgrade_keeps_only_the_values_that_are_in_use(tmp_path):
         assert await restored.read(environments.count) == 2
 
 
+async def test_a_backup_that_has_lost_only_some_values_opens(tmp_path):
+    path, backup = tmp_path / "state.db", tmp_path / "backup.db"
+    make_format_2(path, backup)
+    async with open_database(path, b"secret") as database:
+        assert not database.scrub_copy(backup)
+    async with open_database(shutil.copy(backup, path), b"secret") as database:
+        await database.write(environments.stop_those_without_variables)
+        for name, variables in (("live", {"V": "of-live-" * 1000}), ("ended", {})):
+            assert (await database.read(environments.load, name))[1].variables == variables
+
+
 async def test_the_database_gets_neither_a_value_nor_a_plain_hash_of_one(database, tmp_path):
     launch = LAUNCH.model_copy(update={"variables": {"V": "private"}})
     await database.write(environments.insert, row_of("env_1"), launch, None)
