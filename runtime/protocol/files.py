@@ -198,7 +198,7 @@ class Upload(AtPath, ByteRange, StreamOperation[Placed], op="upload"):
     mode: int | None = None
     modified_us: int | None = None
     replaceable: list[str] | None = None
-    """If set, a file that is already there must have one of these hashes."""
+    """If set, a file that is there must have one of these hashes. The first is the upload's."""
 
 
 class LinkInput(AtPath, Operation[Done], op="link_input"):

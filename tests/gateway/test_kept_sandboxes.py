@@ -165,7 +165,7 @@ async def test_an_outage_on_entry_leaves_the_sandbox_kept_until_its_deadline(
 
 def is_kept_when_idle(service, environment):
     launch = records_of(service) / f"{environment.environment_id}.launch"
-    return json.loads(launch.read_text())["keep_when_idle"]
+    return json.loads(launch.read_text().partition("\n")[2])["keep_when_idle"]
 
 
 @on_sqlite
@@ -379,3 +379,23 @@ async def test_an_upload_of_a_results_own_bytes_causes_no_conflict(running, kind
         _, turn = await kept_turn(gateway, "echo 2 >> f")
         assert (turn.is_resumed, turn.result.problems) == (True, [])
         assert await tree_of(gateway.storage) == {"/workspace/f": b"1\n2\n"}
+
+
+@on_sqlite
+async def test_an_upload_of_the_same_bytes_leaves_a_job_its_open_file(running, kind):
+    job = "(until [ -e /tmp/go ]; do sleep 0.05; done; echo 2; touch /tmp/done) >> log 2>&- &"
+    async with running() as gateway:
+        await kept_turn(gateway, f"echo 1 > log; {job}")
+        await gateway.storage.put_file("ada", "log", b"1\n", thread_id="t1")
+        _, turn = await kept_turn(gateway, "touch /tmp/go; until [ -e /tmp/done ]; do :; done")
+        assert (turn.is_resumed, turn.result.problems) == (True, [])
+        assert await tree_of(gateway.storage) == {"/workspace/log": b"1\n2\n"}
+
+
+@on_sqlite
+async def test_a_result_outside_the_turns_paths_stays_in_the_sandbox(running, kind):
+    async with running() as gateway:
+        await gateway.storage.put_file("ada", "g", b"1\n")
+        for command in ("echo 1 > /__global__/g", "test -e /__global__/g"):
+            async with gateway.turn("ada", "t1", paths=["/workspace"], **KEEP) as turn:
+                assert (await turn.execute(command)).exit_code == 0

@@ -118,8 +118,14 @@ class TurnFiles:
             for path, each in stored.items()
             if each.file_id != held.get(path) and each.file_id not in from_there
         ]
+        # Another version of a result's bytes is in `stored` only if its tree was listed.
+        listed = [each.removesuffix("/") for each in roots]
         removed = [
-            p for p, file_id in held.items() if p not in stored and file_id not in from_there
+            path
+            for path, file_id in held.items()
+            if path not in stored
+            and file_id not in from_there
+            and (file_id or paths.is_within(path, listed))
         ]
         await self.change(environment, added, removed)
         return True

@@ -230,7 +230,8 @@ class EnvironmentReuse:
             raise NotReusable(Reason.minutes_renewed)
         # The little that a job wrote between that sync and the pause is stored by the next one.
         has_not_run = kept.is_paused and status.state == State.PAUSED
-        last_sync, kept.last_sync = kept.last_sync if has_not_run else None, None
+        last_sync = kept.last_sync if has_not_run else None
+        kept.last_sync = None
         if kept.is_paused or status.state != State.RUNNING:
             await self._unpause(scope, kept, status, seconds, options)
         # After an outage the environment is kept again, so only the last step may shorten it.

@@ -19,6 +19,9 @@ from runtime.protocol.messages import Done, Route
 if not IS_BUNDLED:
     from runtime.agent.files.packing import Packing
 
+# About what a listed file takes in JSON besides its names.
+_OTHER_FIELDS_CHARACTERS = 200
+
 
 class Outputs:
     def __init__(self, loop: Loop) -> None:
@@ -59,7 +62,8 @@ class Outputs:
         for found in self._entries:
             if found:
                 entries.append(found)
-                room -= len(f"{found.path}{found.source}{found.original_path}") + 200
+                names = f"{found.path}{found.source}{found.original_path}"
+                room -= len(names) + _OTHER_FIELDS_CHARACTERS
             if room < 0:
                 return files.ScanPage(entries=entries, more=True)
             await self._loop.checkpoint()

@@ -13,7 +13,7 @@ from gateway_client.contract.errors import ExecServiceError, FileExists, Interna
 from runtime.agent import confine, places
 from runtime.agent.disk import Disk
 from runtime.agent.files.outputs import send_range, sha256_of
-from runtime.agent.files.scan import real_of, stamp_of
+from runtime.agent.files.scan import is_open_for_writing, real_of, stamp_of
 from runtime.agent.files.temporary import TemporaryFile, mode_for, temporary_path
 from runtime.agent.files.tools import size_within
 from runtime.agent.link import ConnectionLost
@@ -128,8 +128,11 @@ class Transfers:
     async def _commit(self, call: files.Upload, file: TemporaryFile) -> Reply:
         with confine.explained(call.path):
             real = _target_of(call)
-            await self._require_replaceable(real, call.replaceable)
+            found = await self._require_replaceable(real, call.replaceable)
             mode = mode_for(real) if call.mode is None else call.mode
+            is_same = call.replaceable and found == call.replaceable[0]
+            if is_same and _update_if_open(real, mode, call.modified_us):
+                return {"stamp": ""}, b""
             return {"stamp": stamp_of(file.commit(real, mode, call.modified_us))}, b""
 
     async def _discard_if_abandoned(self, transfer_id: str) -> None:
@@ -139,15 +142,28 @@ class Transfers:
             if file.size == size:
                 self._arriving.pop(transfer_id, file).close()
 
-    async def _require_replaceable(self, real: str, hashes: list[str] | None) -> None:
-        """With `hashes`, a file that is there must have one of them."""
+    async def _require_replaceable(self, real: str, hashes: list[str] | None) -> str | None:
+        """With `hashes`, a file that is there must have one of them, which is returned."""
         if hashes is None:
-            return
+            return None
         with contextlib.suppress(FileNotFoundError), open(confine.open_file(real), "rb") as file:
             before = os.fstat(file.fileno())
             found = await sha256_of(self._loop, file.fileno(), before.st_size)
             if found not in hashes or os.lstat(real).st_ctime_ns != before.st_ctime_ns:
                 raise FileExists(f"{real} was made or changed in the sandbox; pass overwrite")
+            return found
+        return None
+
+
+def _update_if_open(real: str, mode: int, modified_us: int | None) -> bool:
+    """Replacing a file that a program has open would lose whatever that writes later."""
+    with open(confine.open_file(real), "rb") as file:
+        if not is_open_for_writing(fd := file.fileno()):
+            return False
+        os.fchmod(fd, mode)
+        if modified_us is not None:
+            os.utime(fd, ns=(modified_us * 1000,) * 2)
+    return True
 
 
 def _target_of(call: files.Upload) -> str:
