@@ -28,6 +28,7 @@ class Pauses:
         )
         # The operator's limit may be lower.
         kept.until, kept.is_paused = min(kept.until, paused.expires_at), True
+        kept.paused_after_seconds = paused.runtime_seconds
         used = {"effective_max_runtime_seconds": math.ceil(paused.runtime_seconds)}
         kept.budget = kept.budget.model_copy(update=used)
         await self.leases.shrink(kept.budget.hold_id, paused.runtime_seconds)

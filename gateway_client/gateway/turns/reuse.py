@@ -219,6 +219,9 @@ class EnvironmentReuse:
         status = await compute.get_environment_status(environment)
         if status.state not in IN_USE:
             raise NotReusable(_why_ended(status, kept))
+        # It would compare the files with inputs that have been replaced since, and miss edits.
+        if status.runtime_seconds < kept.paused_after_seconds:
+            raise NotReusable(Reason.not_resumable, "the service was restored from a backup")
         if kept.recipe != self._digest(options):
             raise NotReusable(Reason.options_changed)
         if kept.budget.plan != (await billing.preflight(scope.owner)).plan:
@@ -323,6 +326,9 @@ def _reference_to(kept: Kept, scope: Scope) -> EnvironmentRef:
 
 def _why_ended(status: EnvironmentStatus | None, kept: Kept) -> Reason:
     """Give the reason for a stopped or expired environment. The service forgets old ones."""
+    # The service makes a pause expire early if it has lost the values of `env`.
+    if status and status.stop_reason == "expired" and utc_now() < kept.until:
+        return Reason.lost
     if status is None or status.stop_reason in (None, "deadline", "expired"):
         return Reason.expired
     if status.stop_reason == "destroyed" and kept.is_paused:

@@ -48,6 +48,8 @@ class Kept(BaseModel):
     until: datetime
     is_paused: bool = False
     """It waits paused, with no time left before its deadline, and a hold for the time used."""
+    paused_after_seconds: float = 0
+    """Its running time at its last pause. A service that reports less has lost later turns."""
     is_pause_due: bool = False
     """It should wait paused, but a turn that did not begin may have resumed it."""
 
