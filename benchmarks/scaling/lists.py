@@ -28,7 +28,7 @@ _VARIED = {
 _COPIED = (
     ("exec_environments", "state = 'STOPPED' AND user_id = 'bench'"),
     ("exec_environments", "state = 'PAUSED'"),
-    ("exec_launches", "1"),
+    ("exec_launches", "environment_id IN (SELECT environment_id FROM exec_snapshots)"),
     ("exec_snapshots", "purpose = 'snapshot'"),
     ("exec_snapshots", "purpose = 'pause'"),
     ("exec_events", "kind = 'command'"),
