@@ -212,6 +212,26 @@ async def test_a_pause_that_a_crash_cut_short_can_be_resumed_at_once(world, auto
     assert (await world.destroy(env)).usage.command_count == 2
 
 
+async def test_the_agent_knows_of_a_reported_loss_before_the_resume_is_stored(
+    world, autojump_clock, monkeypatch
+):
+    await start(world, freezes=True)
+    env, states = await world.create(), []
+    await world.call(env, "pause_environment")
+    sandbox = world.backend.sandboxes[env.environment_id]
+    answer = sandbox._do
+
+    async def noting(data, op, **arguments):
+        if arguments.get("restart_is_known"):
+            states.append((await world.row(env)).state)
+        return await answer(data, op, **arguments)
+
+    monkeypatch.setattr(sandbox, "_do", noting)
+    sandbox.die()
+    assert not (await world.call(env, "resume_environment")).processes_kept
+    assert states[0] == "PAUSED"
+
+
 async def test_a_host_that_is_short_of_memory_keeps_none_frozen(world, autojump_clock):
     await start(world, freezes=True, min_free_memory_percent=100)
     for _ in range(3):

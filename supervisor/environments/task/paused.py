@@ -151,7 +151,8 @@ class Paused(Phase):
 
         if not (is_frozen := _is_frozen(sandbox)):
             try:
-                await sandbox.agent.connect()
+                # Before the commit, or after a crash the first command would report it again.
+                await sandbox.reconfigure(restart_is_known=True)
             except FilesLost as error:
                 return await self._stop("lost", StopOptions(), error=error.message)
         await skills.refresh()
