@@ -271,6 +271,11 @@ class ScanEntry(Answer):
         """The path without escapes."""
         return paths.unquote(self.original_path) if self.original_path else self.path
 
+    @property
+    def characters(self) -> int:
+        """About how long it is as JSON: its names, and 200 for the other fields."""
+        return len(f"{self.path}{self.source}{self.original_path}") + 200
+
 
 class ScanPage(Answer):
     entries: list[ScanEntry]

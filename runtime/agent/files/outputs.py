@@ -19,9 +19,6 @@ from runtime.protocol.messages import Done, Route
 if not IS_BUNDLED:
     from runtime.agent.files.packing import Packing
 
-# About what a listed file takes in JSON besides its names.
-_OTHER_FIELDS_CHARACTERS = 200
-
 
 class Outputs:
     def __init__(self, loop: Loop) -> None:
@@ -62,8 +59,7 @@ class Outputs:
         for found in self._entries:
             if found:
                 entries.append(found)
-                names = f"{found.path}{found.source}{found.original_path}"
-                room -= len(names) + _OTHER_FIELDS_CHARACTERS
+                room -= found.characters
             if room < 0:
                 return files.ScanPage(entries=entries, more=True)
             await self._loop.checkpoint()

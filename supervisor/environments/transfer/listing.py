@@ -38,9 +38,8 @@ class Listing:
             page = await self._agent.call(self._scan(page=self._page), answer_within=WALK_SECONDS)
             self.entries += page.entries
             self.is_whole, self.roots_with_parts = not page.more, page.roots_with_parts
-            sizes = (len(f"{e.path}{e.source}{e.original_path}") + 200 for e in page.entries)
             # Even an empty page uses up room, so that no agent can make this go on for ever.
-            self._room -= max(sum(sizes), 100_000)
+            self._room -= max(sum(each.characters for each in page.entries), 100_000)
             self._page += 1
 
     async def claim(
