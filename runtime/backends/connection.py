@@ -345,6 +345,11 @@ class AgentStream(Generic[AnswerT]):
         """End this side's data, and wait for the answer."""
         return await self._step(lambda: self._stream.finish())
 
+    async def cancel(self) -> None:
+        """Cancel it as leaving its block does, but also wait for the agent to clean up."""
+        self._opened.close()
+        await self._channel.wait_for_cancelled(self._stream)
+
     async def _receive(self, max_bytes: int) -> bytes:
         data = await self._stream.receive(max_bytes)
         self._add_to("offset", len(data))

@@ -30,6 +30,7 @@ _FULL_PORT_WINDOWS = 8
 _RECEIVE_BYTES = 2**18
 # Past this the channel is dropped, which forgets the requests whose callers have left.
 _MAX_UNANSWERED = 10_000
+_CLEANUP_SECONDS = 5
 _adapter: Callable[[Any], TypeAdapter[Any]] = cache(TypeAdapter)
 _AS_JSON = json.JSONEncoder(ensure_ascii=False).encode
 
@@ -226,10 +227,12 @@ class Channel:
                 self._ports.discard(request_id)
                 stream.flow.inbox.clear()
 
-    async def wait_for_cancelled(self) -> None:
-        """Once the callers have left, wait until the agent has ended what they cancelled."""
-        while self._pending:
-            await next(iter(self._pending.values())).changed.park()
+    async def wait_for_cancelled(self, only: Exchange[Any] | None = None) -> None:
+        """Once their callers have left, wait a while for the agent to end all calls, or one."""
+        with trio.move_on_after(_CLEANUP_SECONDS):
+            for call in [only] if only else list(self._pending.values()):
+                while call in self._pending.values():
+                    await call.changed.park()
 
     def close(self, fault: str | None = None) -> None:
         """Wake every caller with ChannelClosed. `fault` blames the agent."""

@@ -2,6 +2,8 @@ import base64
 import hashlib
 import json
 import os
+import select
+import signal
 import socket
 import time
 from urllib.parse import urlsplit
@@ -69,6 +71,20 @@ def test_only_the_signed_content_is_written(service, env, header_for, contents):
     headers = header_for(content)
     assert service.http.post(UPLOAD, headers=headers, content=iter([content])).is_success
     assert "nonce" in refusal(service.http.post(UPLOAD, headers=headers, content=content))[2]
+
+
+def test_a_refusal_waits_until_the_temporary_file_is_gone(service, env, header_for, contents):
+    with begin(service, UPLOAD, header_for(b"ab"), 2) as connection:
+        connection.sendall(b"a")
+        wait_for(lambda: len(contents()) == 2, "the temporary file")
+        service.signal_agent(env.environment_id, signal.SIGSTOP)
+        try:
+            connection.sendall(b"x")
+            assert not select.select([connection], [], [], 0.3)[0]
+        finally:
+            service.signal_agent(env.environment_id, signal.SIGCONT)
+        assert connection.recv(12) == b"HTTP/1.1 400"
+        assert contents() == ["f"]
 
 
 def test_streams_need_their_own_signature_and_the_owner(service, env, signed, header_for):

@@ -41,7 +41,6 @@ from runtime.protocol.files import MoveReadOnly, WriteReadOnly
 
 _ATTACH_SECONDS = 15
 _WRITE_ATTEMPTS = 3
-_CLEANUP_SECONDS = 5
 _TUNNEL_PAUSE_SECONDS = 0.5
 # What one connection may take of the second container's memory, in buffers and beside them.
 _CONNECTION_BYTES = 2 * 2**20
@@ -237,8 +236,7 @@ class KubernetesBackend:
             except ExecServiceError:
                 # The caller's next command must not find a temporary file.
                 if channel:
-                    with trio.move_on_after(_CLEANUP_SECONDS):
-                        await channel.wait_for_cancelled()
+                    await channel.wait_for_cancelled()
                 raise
 
     @counting_faults

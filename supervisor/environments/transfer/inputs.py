@@ -109,7 +109,12 @@ async def _send(
     agent: AgentConnection, operation: StreamOperation[AnswerT], content: Content
 ) -> AnswerT:
     async with agent.stream(operation, answer_within=_REPLACING_SECONDS) as stream:
-        await content(stream.send)
+        try:
+            await content(stream.send)
+        except errors.ExecServiceError:
+            # The temporary file must be gone by the time that the caller hears of the error.
+            await stream.cancel()
+            raise
         return await stream.finish()
 
 
