@@ -301,6 +301,26 @@ async def test_a_file_that_the_user_deletes_goes_from_a_read_only_folder(running
 
 
 @on_sqlite
+@pytest.mark.parametrize(
+    ("locking", "modes"),
+    [("chmod 200 d/*", "755 200"), ("chmod 0 d/*", "755 0"), ("chmod 0 d/* d", "0 0")],
+)
+async def test_an_unreadable_file_that_the_user_deletes_goes_unless_it_was_edited(
+    running, kind, locking, modes
+):
+    async with running() as gateway:
+        put = gateway.storage.put_file
+        given = [await put("ada", path, b"old", thread_id="t1") for path in ("d/f", "d/edited")]
+        await kept_turn(gateway, f"printf new > d/edited; {locking}")
+        for each in given:
+            await gateway.storage.delete_file(each.file_id, "ada")
+        look = "stat -c %a d; chmod 755 d; stat -c %a d/*; chmod 644 d/*"
+        shown, turn = await kept_turn(gateway, look)
+        assert (shown.split(), turn.is_resumed) == (modes.split(), True)
+        assert list((await tree_of(gateway.storage)).values()) == [b"new"]
+
+
+@on_sqlite
 async def test_a_conflict_copy_outlasts_a_sandbox_that_gets_the_users_version(running, kind):
     async with running() as gateway, gateway.turn("ada", "t1") as turn:
         await turn.execute("printf sandbox > f")

@@ -5,7 +5,7 @@ from __future__ import annotations
 import contextlib
 import os
 import stat
-from collections.abc import AsyncIterator
+from collections.abc import AsyncIterator, Iterator
 from functools import partial
 
 from gateway_client.contract import paths
@@ -102,12 +102,20 @@ class Transfers:
         """Anything that user code has put there stays, and so does what is behind a link."""
         with contextlib.suppress(OSError, ExecServiceError):
             real = confine.respell(call.path)
-            with confine.parent_of(real) as (directory, name):
-                if not _is_link_to_input(real, call.path):
-                    await self._require_replaceable(real, call.replaceable)
-                _unlink_whatever_the_mode(directory, name)
+            try:
+                await self._unlink_input(real, call)
+            except PermissionError:
+                # If the file stayed, it would be stored again as a new result.
+                with _unlocked(real):
+                    await self._unlink_input(real, call)
             _remove_emptied_folders(real)
         return Done()
+
+    async def _unlink_input(self, real: str, call: files.RemoveInput) -> None:
+        with confine.parent_of(real) as (directory, name):
+            if not _is_link_to_input(real, call.path):
+                await self._require_replaceable(real, call.replaceable)
+            os.unlink(name, dir_fd=directory)
 
     async def _receive(self, call: files.Upload, stream: Stream) -> TemporaryFile:
         """A bad target or a lack of space is refused before any byte is taken."""
@@ -185,17 +193,20 @@ def _require_no_link(real: str) -> None:
             raise FileExists(f"{paths.escape_path(place)} is a link; delete it first")
 
 
-def _unlink_whatever_the_mode(directory: int, name: str) -> None:
-    """A file that stayed in a read-only folder would be stored again, as a new result."""
-    try:
-        os.unlink(name, dir_fd=directory)
-    except PermissionError:
-        mode = stat.S_IMODE(os.fstat(directory).st_mode)
-        confine.chmod_folder(directory, ".", mode | stat.S_IWUSR)
-        try:
-            os.unlink(name, dir_fd=directory)
-        finally:
-            confine.chmod_folder(directory, ".", mode)
+@contextlib.contextmanager
+def _unlocked(real: str) -> Iterator[None]:
+    """For the block, let the owner read a file and change the folders above it."""
+    with contextlib.ExitStack() as stack:
+        for place in (*paths.ancestors(real), real):
+            with confine.parent_of(place) as (directory, name):
+                fd = os.open(name, os.O_PATH | os.O_NOFOLLOW, dir_fd=directory)
+            stack.callback(os.close, fd)
+            mode, needed = os.fstat(fd).st_mode, 0o400 if place == real else 0o300
+            if mode & needed != needed:
+                # By descriptor, since a link may take the place of the name.
+                os.chmod(held := f"/proc/self/fd/{fd}", stat.S_IMODE(mode) | needed)
+                stack.callback(os.chmod, held, stat.S_IMODE(mode))
+        yield
 
 
 def _remove_emptied_folders(real: str) -> None:
