@@ -128,6 +128,13 @@ def test_commands_run_as_the_images_user_or_a_named_one_and_sudo_works(client, e
     assert sh("pgrep sleep").stdout == ""
 
 
+def test_a_removed_result_goes_whoever_owns_it(client, env, as_root):
+    as_root("mkdir -m 700 out; touch out/f out/stays; chmod 600 out/f")
+    client.sync_outputs(env)
+    client.add_inputs(env, [], removed_paths=["/workspace/out/f"])
+    assert as_root("ls out; stat -c %a out").stdout == "stays\n700\n"
+
+
 def test_file_tools_reach_what_their_users_commands_reach(client, env, sh, as_root):
     for attempt in (
         partial(client.write_file, env, "/etc/hosts", "x"),

@@ -310,9 +310,11 @@ async def test_an_unreadable_file_that_the_user_deletes_goes_unless_it_was_edite
 ):
     async with running() as gateway:
         put = gateway.storage.put_file
-        given = [await put("ada", path, b"old", thread_id="t1") for path in ("d/f", "d/edited")]
+        for path in ("d/f", "d/edited"):
+            await put("ada", path, b"old", thread_id="t1")
+        await kept_turn(gateway, r"printf old > 'd/a\b'")
         await kept_turn(gateway, f"printf new > d/edited; {locking}")
-        for each in given:
+        for each in await gateway.storage.list_files("ada", "t1"):
             await gateway.storage.delete_file(each.file_id, "ada")
         look = "stat -c %a d; chmod 755 d; stat -c %a d/*; chmod 644 d/*"
         shown, turn = await kept_turn(gateway, look)

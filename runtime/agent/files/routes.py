@@ -6,7 +6,7 @@ from collections.abc import Callable
 from functools import partial
 
 from runtime.agent.disk import Disk
-from runtime.agent.files import entries, outputs, reshaping, search, tools, transfers
+from runtime.agent.files import entries, outputs, removal, reshaping, search, tools, transfers
 from runtime.agent.loop import Loop
 from runtime.agent.processes import Processes
 from runtime.agent.records import RunOnce
@@ -39,6 +39,6 @@ def file_routes(
         files.Upload.handled_by(transfer.upload),
         files.UnpackArchive.handled_by(transfer.unpack_archive),
         files.LinkInput.handled_by(transfer.link_input),
-        files.RemoveInput.handled_by(transfer.remove_input),
+        files.RemoveInput.handled_by(partial(removal.remove_input, loop)),
     ]
     return [*map(as_user, for_users), *outputs.Outputs(loop).routes()]

@@ -4,12 +4,11 @@ from __future__ import annotations
 
 import contextlib
 import os
-import stat
-from collections.abc import AsyncIterator, Iterator
+from collections.abc import AsyncIterator
 from functools import partial
 
 from gateway_client.contract import paths
-from gateway_client.contract.errors import ExecServiceError, FileExists, InternalError
+from gateway_client.contract.errors import FileExists, InternalError
 from runtime.agent import confine, places
 from runtime.agent.disk import Disk
 from runtime.agent.files.outputs import send_range, sha256_of
@@ -91,31 +90,12 @@ class Transfers:
         """A link that is already right stays, so the call can be repeated."""
         path = call.path
         with confine.explained(path), confine.parent_of(path, create=True) as (directory, name):
-            if not _is_link_to_input(path, path):
+            if not is_link_to_input(path, path):
                 await self._require_replaceable(path, call.replaceable)
                 with contextlib.suppress(FileNotFoundError):
                     os.unlink(name, dir_fd=directory)
                 os.symlink(places.INPUTS + path, name, dir_fd=directory)
         return Done()
-
-    async def remove_input(self, call: files.RemoveInput) -> Done:
-        """Anything that user code has put there stays, and so does what is behind a link."""
-        with contextlib.suppress(OSError, ExecServiceError):
-            real = confine.respell(call.path)
-            try:
-                await self._unlink_input(real, call)
-            except PermissionError:
-                # If the file stayed, it would be stored again as a new result.
-                with _unlocked(real):
-                    await self._unlink_input(real, call)
-            _remove_emptied_folders(real)
-        return Done()
-
-    async def _unlink_input(self, real: str, call: files.RemoveInput) -> None:
-        with confine.parent_of(real) as (directory, name):
-            if not _is_link_to_input(real, call.path):
-                await self._require_replaceable(real, call.replaceable)
-            os.unlink(name, dir_fd=directory)
 
     async def _receive(self, call: files.Upload, stream: Stream) -> TemporaryFile:
         """A bad target or a lack of space is refused before any byte is taken."""
@@ -193,30 +173,6 @@ def _require_no_link(real: str) -> None:
             raise FileExists(f"{paths.escape_path(place)} is a link; delete it first")
 
 
-@contextlib.contextmanager
-def _unlocked(real: str) -> Iterator[None]:
-    """For the block, let the owner read a file and change the folders above it."""
-    with contextlib.ExitStack() as stack:
-        for place in (*paths.ancestors(real), real):
-            with confine.parent_of(place) as (directory, name):
-                fd = os.open(name, os.O_PATH | os.O_NOFOLLOW, dir_fd=directory)
-            stack.callback(os.close, fd)
-            mode, needed = os.fstat(fd).st_mode, 0o400 if place == real else 0o300
-            if mode & needed != needed:
-                # By descriptor, since a link may take the place of the name.
-                os.chmod(held := f"/proc/self/fd/{fd}", stat.S_IMODE(mode) | needed)
-                stack.callback(os.chmod, held, stat.S_IMODE(mode))
-        yield
-
-
-def _remove_emptied_folders(real: str) -> None:
-    """A new sandbox would have no plain folder that holds nothing. Raises if one is not empty."""
-    for folder in reversed(paths.ancestors(real)[1:]):
-        if os.lstat(folder).st_mode & 0o777 != paths.FOLDER_MODE:
-            return
-        os.rmdir(folder)
-
-
 async def _new_blocks(
     stream: Stream, offset: int, target: TemporaryFile | Unpacking
 ) -> AsyncIterator[bytes]:
@@ -228,5 +184,6 @@ async def _new_blocks(
         offset += len(block)
 
 
-def _is_link_to_input(real: str, path: str) -> bool:
+def is_link_to_input(real: str, path: str) -> bool:
+    """Whether `real` is the link that stands for the read-only input at `path`."""
     return os.path.islink(real) and os.readlink(real) == places.INPUTS + path

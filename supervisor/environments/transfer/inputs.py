@@ -112,7 +112,7 @@ async def _send(
         try:
             await content(stream.send)
         except errors.ExecServiceError:
-            # The temporary file must be gone by the time that the caller hears of the error.
+            # The agent deletes the temporary file first, so that the caller does not find it.
             await stream.cancel()
             raise
         return await stream.finish()
