@@ -166,10 +166,19 @@ class Environment:
             await self.mailbox.post(Stop(options)).wait()
 
     async def until_attached(self) -> None:
-        """Wait while its task is about to serve calls. A task that adopts it may find it frozen."""
+        """Wait while its task is about to serve calls."""
         await self.until(lambda: self.state != State.RESUMING)
+        await self.settled_state()
+
+    async def settled_state(self) -> State:
+        """The state by which to decide on a resume.
+
+        A RUNNING row that accepts no calls may be about to say PAUSED: its task is freezing the
+        sandbox, or is adopting one that the last daemon left frozen.
+        """
         with trio.move_on_after(_ADOPTION_SECONDS):
             await self.until(lambda: self.calls or self.state != State.RUNNING)
+        return self.state
 
     async def ask(self, message: Message, *accepted: State) -> None:
         """Post a message and wait for its answer, or raise if the state is not an accepted one."""

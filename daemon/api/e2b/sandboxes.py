@@ -153,8 +153,8 @@ async def create(request: ApiRequest) -> None:
 async def connect(request: ApiRequest, sandbox_id: str) -> None:
     wanted, row = await request.read(_Sized), await find(request, sandbox_id)
     _require_size(request, wanted, row.resource_class)
-    await timeouts.keep_running(request.service, row.environment_id, wanted.timeout)
-    await request.answer(_handle(request, row), 200 if row.state == State.RUNNING else 201)
+    was_paused = await timeouts.keep_running(request.service, row.environment_id, wanted.timeout)
+    await request.answer(_handle(request, row), 201 if was_paused else 200)
 
 
 async def describe(request: ApiRequest, sandbox_id: str) -> None:

@@ -47,11 +47,11 @@ async def set_timeout(service: Service, environment_id: str, seconds: int) -> No
         await _call(service, row, tools.EXTEND_ENVIRONMENT, max_runtime_seconds=wanted)
 
 
-async def keep_running(service: Service, environment_id: str, seconds: int) -> None:
-    """Resume it if it is paused. If it runs, its timeout can only grow."""
+async def keep_running(service: Service, environment_id: str, seconds: int) -> bool:
+    """Resume it if it is paused, and return whether it was. If it runs, its timeout only grows."""
     services = service.plane.services
     async with service.locks["timeout", environment_id]:
-        row = await service.plane.manager.get(environment_id)
+        row = await _settled_row(service, environment_id)
         wanted = _runtime_for(service, row, seconds)
         if row.state != State.RUNNING:
             # Two at once could together pass their key's spending limit.
@@ -60,12 +60,14 @@ async def keep_running(service: Service, environment_id: str, seconds: int) -> N
                 await _call(service, row, tools.RESUME_ENVIRONMENT, max_runtime_seconds=wanted)
         elif wanted > (row.max_runtime_seconds or 0):
             await _call(service, row, tools.EXTEND_ENVIRONMENT, max_runtime_seconds=wanted)
+    return row.state != State.RUNNING
 
 
 async def resume_if_asked(service: Service, environment_id: str) -> None:
     """For a sandbox whose owner wants any request to resume it."""
     row = await service.plane.manager.get(environment_id)
-    if row.state == State.PAUSED and (seconds := row.labels.get(labels.AUTO_RESUME)):
+    seconds = row.labels.get(labels.AUTO_RESUME)
+    if seconds and (await _settled_row(service, environment_id)).state == State.PAUSED:
         with trio.CancelScope(shield=True):
             await keep_running(service, environment_id, int(seconds))
 
@@ -117,6 +119,12 @@ async def _pause_when_due(service: Service, environment: Environment) -> None:
             log.warning("a sandbox was not paused", operation="e2b", error=error.message)
             await trio.sleep(_RETRY_SECONDS)
         await trio.sleep(0 if is_due else _CHECK_SECONDS)
+
+
+async def _settled_row(service: Service, environment_id: str) -> EnvironmentRow:
+    if environment := service.plane.registry.get(environment_id):
+        await environment.settled_state()
+    return await service.plane.manager.get(environment_id)
 
 
 def _runtime_for(service: Service, row: EnvironmentRow, seconds: int) -> int:

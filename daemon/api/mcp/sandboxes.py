@@ -80,9 +80,11 @@ class SandboxFinder:
     async def resume(self, grant: Grant, environment_id: str, caller: Caller) -> str | None:
         """Resume the sandbox if it is paused. Return a notice if it has lost its processes."""
         environment = await self._plane.registry.find(environment_id)
-        if environment is None or environment.state not in (State.PAUSED, State.RESUMING):
+        if environment is None:
             return None
-        if grant.gateway and environment.state == State.PAUSED:
+        if (state := await environment.settled_state()) not in (State.PAUSED, State.RESUMING):
+            return None
+        if grant.gateway and state == State.PAUSED:
             # Only its Gateway knows whether a hold still covers it.
             raise errors.EnvironmentPaused(
                 "the sandbox has been paused; call destroy_environment, which stores its files,"

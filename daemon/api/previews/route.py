@@ -136,7 +136,7 @@ class PreviewRoute:
         with self._counted(environment), visitor.in_use(), self._previews.until_ended(row):
             # A page that polls for its server would undo every pause at once.
             may_resume = row.resume_on_visit and not access.is_from_a_page(visitor)
-            if may_resume and environment.state == State.PAUSED:
+            if may_resume and await environment.settled_state() == State.PAUSED:
                 await self._previews.resume(environment)
             await _carry(environment, visitor, rewriter)
             return None
