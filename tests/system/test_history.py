@@ -74,6 +74,21 @@ def test_a_search_follows_a_warm_sandbox_to_its_user_and_pages(service):
         assert found == [each.environment_id for each in reversed(made)]
 
 
+@pytest.mark.root
+def test_it_shows_the_end_of_a_command_that_was_frozen_during_a_restart():
+    settings = {"warm_pools.enabled": False, "snapshots.min_free_memory_percent": 0}
+    with Daemon("podman", settings) as service:
+        client, env = service.client, service.create()
+        client.start_command(env, "until [ -e go ]; do sleep 0.01; done; exit 7")
+        assert client.get_environment_history(env).commands[0].status == "running"
+        assert client.pause_environment(env).processes_kept
+        service.restart()
+        assert client.resume_environment(env).processes_kept
+        assert client.get_environment_history(env).commands[0].status == "running"
+        client.write_file(env, "/workspace/go", "")
+        wait_for(lambda: client.get_environment_history(env).commands[0].exit_code == 7, "its end")
+
+
 def test_it_outlasts_a_crash_and_is_deleted_when_it_is_old():
     with Daemon(settings={"cleanup.interval_seconds": 0.2}) as service:
         client, env = service.client, service.create()

@@ -30,6 +30,7 @@ from supervisor.environments.task.phase import Phase
 from supervisor.environments.task.running import Running
 from supervisor.environments.task.starting import Starting
 from supervisor.environments.task.stopping import Stopping
+from supervisor.environments.tools import endings
 from supervisor.environments.transfer.baseline import Baseline
 from supervisor.environments.transfer.file_sync import FileSync
 from supervisor.model import states
@@ -142,6 +143,8 @@ class Lifecycle(Phase):
         sandbox.egress, sandbox.owner = self._egress_for(launch), self._row.user_id
         skills = Projection(services.database, services.skills, sandbox, self._row, launch)
         running = Running(services, environment, snapshots, sandbox, skills)
+        if self._row.state in (State.RUNNING, State.PAUSED):
+            await endings.adopt(services.database, environment.events)
         if self._row.state in (State.CREATING, State.WARM_BINDING, State.RESUMING):
             self._baseline = await Starting(services, environment, snapshots, sandbox, launch).run(
                 skills
