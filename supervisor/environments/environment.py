@@ -174,7 +174,7 @@ class Environment:
         """The state by which to decide on a resume.
 
         A RUNNING row that accepts no calls may be about to say PAUSED: its task is freezing the
-        sandbox, or is adopting one that the last daemon left frozen.
+        sandbox, or has restarted and will find it frozen.
         """
         with trio.move_on_after(_ADOPTION_SECONDS):
             await self.until(lambda: self.calls or self.state != State.RUNNING)

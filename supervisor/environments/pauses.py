@@ -14,6 +14,7 @@ from supervisor.environments.manager import ResourceManager
 from supervisor.environments.registry import Registry
 from supervisor.environments.resumer import Resumer
 from supervisor.environments.sizes import require_at_most
+from supervisor.environments.task.pausing import finish_if_frozen
 from supervisor.model.calls import Call, Handlers
 from supervisor.model.rows import EnvironmentRow
 from supervisor.placement.scheduler import Load
@@ -67,6 +68,12 @@ class Pauses:
             runtime_seconds=row.runtime_seconds(self.manager.services.clock()),
             deadline=row.deadline,
         )
+
+    async def recover(self) -> None:
+        """Complete the pauses that a crash interrupted, so that no call reads a stale RUNNING."""
+        for each in self.registry:
+            if each.state == State.RUNNING:
+                await finish_if_frozen(each, self.manager.services, self.settings)
 
     def note_change(self, _: EnvironmentRow, after: EnvironmentRow) -> None:
         """Frozen sandboxes take only the room on their backend that running ones leave."""

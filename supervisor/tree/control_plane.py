@@ -117,6 +117,7 @@ class ControlPlane:
         await self.images.load()
         await self.workdirs.reconcile()
         await self.registry.recover()
+        await self.pauses.recover()
         await self.previews.load()
         await self.readiness.refresh()
         await self.pools.reconcile()

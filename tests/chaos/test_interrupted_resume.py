@@ -1,7 +1,7 @@
 """The daemon dies after a resume is stored and before the sandbox is thawed.
 
-The next daemon's row says RUNNING until its task has found the sandbox frozen. Each call that
-resumes a paused environment must do so even if it comes in that time.
+The row then says RUNNING. The next daemon's first call must find the environment paused, however
+long its task takes to start.
 """
 
 import contextlib
@@ -51,6 +51,16 @@ def interrupt_a_resume(service, env):
         service.client.resume_environment(env)
     assert service.process.wait(90) == -signal.SIGKILL
     service.start()
+
+
+def test_the_status_is_paused_and_the_outage_is_not_counted(service):
+    client, env = service.client, service.create(runtime_scope_id="scope")
+    interrupt_a_resume(service, env)
+    first = client.get_environment_status(env)
+    with pytest.raises(errors.EnvironmentNotRunning):
+        client.begin_run(env, run_id="run")
+    assert first.state == State.PAUSED
+    assert first.runtime_seconds == client.pause_environment(env).runtime_seconds
 
 
 def test_e2b_connects_and_resumes_at_any_request(service):

@@ -90,7 +90,7 @@ class Paused(Phase):
             with trio.move_on_after(seconds):
                 again = await self._mailbox.receive(Pause)
                 terms = terms_of(
-                    again.request, self._row, services, self._snapshots, services.clock()
+                    again.request, self._row, services, self._snapshots.settings, services.clock()
                 )
                 await self._become(State.PAUSED, **terms)
                 self._mailbox.answer(again)

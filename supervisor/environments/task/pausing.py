@@ -1,8 +1,8 @@
 """The ways out of RUNNING that do not end an environment: a pause and a rollback.
 
 The bill must stop exactly when user code does, whenever the daemon is killed. So a sandbox is
-frozen before its row says PAUSED and thawed after it says RUNNING, and a task that finds a RUNNING
-row with a frozen sandbox completes the pause.
+frozen before its row says PAUSED and thawed after it says RUNNING, and a daemon or a task that
+starts completes the pause of a RUNNING row whose sandbox is frozen.
 """
 
 import contextlib
@@ -26,6 +26,7 @@ from supervisor.environments.tools.calls import outcome_of
 from supervisor.environments.tools.dispatch import SandboxTools
 from supervisor.model.rows import EnvironmentRow
 from supervisor.snapshots.service import Snapshots
+from supervisor.snapshots.settings import SnapshotSettings
 from supervisor.store import environments, pauses, snapshots
 from supervisor.store.database import Transaction
 
@@ -34,18 +35,34 @@ def terms_of(
     request: PauseEnvironmentRequest | None,
     row: EnvironmentRow,
     services: Services,
-    snapshots: Snapshots,
+    settings: SnapshotSettings,
     now: datetime,
 ) -> dict[str, object]:
     """The changes that a request for a pause makes, also to an environment that is paused."""
     lifetime = request.expires_in_seconds if request else None
-    changes: dict[str, object] = {
-        "pause_expires_at": snapshots.settings.expiry(services.clock(), lifetime)
-    }
+    changes: dict[str, object] = {"pause_expires_at": settings.expiry(services.clock(), lifetime)}
     if request and (wanted := request.max_runtime_seconds):
         limit = services.limits.max_runtime_seconds
         changes["max_runtime_seconds"] = row.granted_runtime(wanted, limit, now)
     return changes
+
+
+async def finish_if_frozen(
+    environment: Environment, services: Services, settings: SnapshotSettings
+) -> bool:
+    """Complete a pause, or undo a resume, that was interrupted. Return whether there was one.
+
+    The row must say RUNNING, and no task may be serving it.
+    """
+    row = environment.row
+    backend = services.fleet[row.backend_id].backend
+    since = isinstance(backend, Freezes) and backend.frozen_since(row.environment_id)
+    if since:
+        changes = {"paused_at": row.billable_end(since), "processes_kept": True}
+        changes |= terms_of(None, row, services, settings, since)
+        write = services.database.write
+        environment.update(await write(environments.transition, row, State.PAUSED, changes))
+    return bool(since)
 
 
 class Pausing(Phase):
@@ -65,14 +82,6 @@ class Pausing(Phase):
                 assert isinstance(message, RollBack)
                 error = await outcome_of(partial(self._roll_back, message.snapshot_id))
             self._mailbox.answer(message, error=error)
-
-    async def finish_if_frozen(self) -> bool:
-        """Return whether the last task was interrupted in a pause or a resume."""
-        backend = self._sandbox.backend
-        since = isinstance(backend, Freezes) and backend.frozen_since(self._row.environment_id)
-        if since:
-            await self._become(State.PAUSED, **self._paused(since, None), processes_kept=True)
-        return bool(since)
 
     async def _pause(self, request: PauseEnvironmentRequest, tools: SandboxTools) -> None:
         backend, row = self._sandbox.backend, self._row
@@ -182,5 +191,5 @@ class Pausing(Phase):
         self, moment: datetime, request: PauseEnvironmentRequest | None
     ) -> dict[str, object]:
         return {"paused_at": self._row.billable_end(moment)} | terms_of(
-            request, self._row, self._services, self._snapshots, moment
+            request, self._row, self._services, self._snapshots.settings, moment
         )

@@ -26,7 +26,7 @@ from supervisor.environments.mailbox import (
 )
 from supervisor.environments.services import Services
 from supervisor.environments.task.deadline import Deadline
-from supervisor.environments.task.pausing import Pausing
+from supervisor.environments.task.pausing import Pausing, finish_if_frozen
 from supervisor.environments.task.phase import Phase
 from supervisor.environments.tools import activity, endings
 from supervisor.environments.tools.calls import CallInterrupted, Calls
@@ -59,12 +59,12 @@ class Running(Phase):
     ) -> None:
         super().__init__(services, environment)
         self._sandbox, self._skills = sandbox, skills
+        self._snapshot_settings = snapshots.settings
         self._pausing = Pausing(services, environment, snapshots, sandbox)
 
     async def adopt(self) -> None:
         """Attach to a sandbox that was running before this task began."""
-        await endings.adopt(self._services.database, self._environment.events)
-        if await self._pausing.finish_if_frozen():
+        if await finish_if_frozen(self._environment, self._services, self._snapshot_settings):
             return
         # The grants may have changed while no daemon was running.
         self._mailbox.post(SkillsChanged())
