@@ -17,6 +17,7 @@ from daemon.api.throttle import Throttle, ThrottleSettings
 from gateway_client import errors
 from gateway_client.contract import tools
 from runtime.concurrency.pipe import reading_from
+from supervisor.environments.task.running import Running
 from supervisor.objects.digest import Digest
 from supervisor.objects.store import source_of
 from supervisor.snapshots import objects
@@ -210,6 +211,33 @@ async def test_a_pause_that_a_crash_cut_short_can_be_resumed_at_once(world, auto
     assert (await world.call(env, "resume_environment")).runtime_seconds < 2
     await world.run_for(env, 1)
     assert (await world.destroy(env)).usage.command_count == 2
+
+
+async def test_a_restarted_task_pauses_one_that_is_frozen(world, autojump_clock, monkeypatch):
+    await start(world, freezes=True)
+    paused = await world.call(env := await with_a_file(world), "pause_environment")
+    with monkeypatch.context() as patch:
+        patch.setattr(world.backend, "thaw", lambda _: None)
+        patch.setattr(Running, "serve", None)
+        await world.call(env, "resume_environment")
+        await trio.sleep(50)
+    assert world.supervisor.restarts["environment"] == 1
+    # The fixture allows no further one.
+    world.supervisor.records["environment"].restarts = 0
+    status = await world.call(env, "get_environment_status")
+    assert (status.state, status.runtime_seconds) == ("PAUSED", paused.runtime_seconds)
+    assert (await world.call(env, "resume_environment")).processes_kept
+
+
+async def test_no_command_still_runs_once_a_paused_one_is_stopping(world, autojump_clock):
+    await start(world, freezes=True)
+    await world.call(env := await with_a_file(world), "start_command", command="100")
+    await world.call(env, "pause_environment")
+    world.store.refuses_artifacts = True
+    await outcome_of(world.destroy(env))
+    assert (await world.row(env)).state == "STOPPING_FAILED"
+    [command] = (await world.call(env, "get_environment_history")).commands
+    assert command.status == "unknown"
 
 
 async def test_the_agent_knows_of_a_reported_loss_before_the_resume_is_stored(

@@ -191,6 +191,9 @@ class Paused(Phase):
             pause_expires_at=None,
             **changes,
         )
+        # They are killed unseen, since a frozen agent cannot be asked.
+        for name in list(self._environment.events.running):
+            self._environment.events.fail(name, None)
         self._mailbox.answer(*self._mailbox.pending(Pause, Resume), error=not_running(self._row))
 
     def _changes_of(self, request: ResumeEnvironmentRequest) -> dict[str, object]:
