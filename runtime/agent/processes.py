@@ -15,6 +15,7 @@ from runtime.agent.loop import Loop
 
 # Stop waiting for a process that is stuck in the kernel. With SIGKILL pending it runs no user code.
 _KILL_TIMEOUT_SECONDS = 5
+_PEEK = os.WEXITED | os.WSTOPPED | os.WNOHANG | os.WNOWAIT
 # The agent has handlers for these. Linux keeps the others from PID 1, and gVisor does not.
 _HANDLED = {signal.SIGCHLD}
 if gvisor.IS_KERNEL:
@@ -210,11 +211,22 @@ class Processes:
         with contextlib.suppress(BlockingIOError):
             os.read(self._wakeups, 4096)
         with contextlib.suppress(ChildProcessError):
-            while (child := os.waitpid(-1, os.WNOHANG | os.WUNTRACED))[0]:
-                pid, status = child
-                look_up = self._watchers.get if os.WIFSTOPPED(status) else self._watchers.pop
-                if on_change := look_up(pid, None):
-                    on_change(status)
+            while child := os.waitid(os.P_ALL, 0, _PEEK):
+                # gVisor reports children in any order. The watched ones go before an orphan,
+                # since the watcher of its dead parent may start to watch it.
+                if child.si_pid not in self._watchers:
+                    for pid in list(self._watchers):
+                        self._collect(pid)
+                self._collect(child.si_pid)
+
+    def _collect(self, pid: int) -> None:
+        try:
+            has_changed, status = os.waitpid(pid, os.WNOHANG | os.WUNTRACED)
+        except ChildProcessError:
+            return
+        look_up = self._watchers.get if os.WIFSTOPPED(status) else self._watchers.pop
+        if has_changed and (on_change := look_up(pid, None)):
+            on_change(status)
 
     async def kill(self, select_pids: Selector) -> None:
         """Kill the selected processes until none is left, since one may fork before it dies."""

@@ -49,6 +49,13 @@ def test_a_gvisor_sandbox_is_adopted_with_its_proxy_and_its_orphans_end(service)
     assert client.execute_command(env, "cat /proc/*/cmdline | grep -c '70[01]'").stdout == "0\n"
 
 
+def test_a_command_that_kills_its_subreaper_keeps_its_exit_code_under_gvisor(service):
+    client, env = service.client, service.create(resource_class="gvisor")
+    # The order in which gVisor reports the two ends is random.
+    results = [client.execute_command(env, "kill -9 $PPID; exit 3") for _ in range(60)]
+    assert {each.exit_code for each in results} == {3}
+
+
 @pytest.mark.parametrize(
     ("runtime", "fix"),
     [
