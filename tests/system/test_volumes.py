@@ -55,6 +55,30 @@ def agent_stopped(service, env, script):
         os.close(agent)
 
 
+@contextlib.contextmanager
+def daemon_stopped(service):
+    """Stop it as it waits for events, so that it never resumes with half of an old measurement."""
+    process = service.process
+    proc = Path(f"/proc/{process.pid}")
+
+    def stop_if_waiting():
+        process.send_signal(signal.SIGSTOP)
+        wait_for(lambda: "State:\tT" in (proc / "status").read_text(), "the daemon to stop")
+        # Its system call's number, and then the arguments.
+        call = (proc / "syscall").read_text().split()
+        with contextlib.suppress(OSError, IndexError):
+            if os.readlink(proc / f"fd/{int(call[1], 16)}") == "anon_inode:[eventpoll]":
+                return True
+        process.send_signal(signal.SIGCONT)
+        return False
+
+    try:
+        wait_for(stop_if_waiting, "the daemon to wait for events")
+        yield
+    finally:
+        process.send_signal(signal.SIGCONT)
+
+
 def start_volume_service(listener, folder, **options):
     command = [Account().program, "volumes", "--dir", folder, "--user", UNPRIVILEGED]
     return subprocess.Popen(["sh", "-c", ACTIVATE, "-", *command], stdin=listener, **options)
@@ -301,13 +325,10 @@ def test_a_volume_that_grows_as_the_host_fills_is_stopped_with_its_files_whole(s
         with agent_stopped(
             service, env, f"until [ -e /tmp/now ]; do sleep .02; done; {write}"
         ) as tmp:
-            service.process.send_signal(signal.SIGSTOP)
-            try:
+            with daemon_stopped(service):
                 (tmp / "now").touch()
                 wait_for((tmp / "done").exists, "the write")
                 run("fallocate", "-l", str(free_bytes(small_host) - 8 * MIB), small_host / "filler")
-            finally:
-                service.process.send_signal(signal.SIGCONT)
             wait_for(lambda: "restart_sandbox" in service.log_text(), "the sandbox's restart")
         with pytest.raises(errors.SandboxRestarted, match="host's disk was nearly full"):
             client.execute_command(env, "true")
